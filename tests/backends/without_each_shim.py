@@ -30,6 +30,10 @@ def exercise(config):
         from megatron.core.activations import squared_relu  # the default, which a backend may keep
 
         assert squared_relu(torch.tensor(3.0)) == 9
+        from megatron.core.transformer.attention import apply_rotary_pos_emb
+
+        x, angles = torch.ones(1, 1, 1, 2, requires_grad=True), torch.ones(1, 1, 1, 2)
+        assert apply_rotary_pos_emb(x, angles, config=trainer.model.config).grad_fn.name() == "RopeBackward"
         embedding = trainer.model.embedding.word_embeddings
         (gradient,) = torch.autograd.grad(
             embedding(torch.zeros(1, 1024, dtype=torch.long)).sum(), embedding.weight

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
+from repro.backends import ops
 from repro.backends.libraries import GPU_LIBRARIES, import_library
 from repro.errors import UserError
 
@@ -137,6 +138,19 @@ def embedding_gradient() -> None:
     patch(_core("tensor_parallel.layers"), F=_like(torch.nn.functional, embedding=embedding))
 
 
+def fused_rope() -> None:
+    """Only Transformer Engine fuses RoPE. Our kernel gives the bits of the unfused code, in one pass."""
+    attention = _core("transformer.attention")
+    upstream = attention.apply_rotary_pos_emb
+
+    def rope(x: torch.Tensor, angles: torch.Tensor, config: Any, **options: Any) -> torch.Tensor:
+        if config.apply_rope_fusion:
+            return upstream(x, angles, config=config, **options)
+        return ops.rope(x, angles[:, 0, 0, : x.shape[-1] // 2])  # both halves of a head have the same angles
+
+    patch(attention, apply_rotary_pos_emb=rope)
+
+
 class FusedAdam(torch.optim.Optimizer):
     """torch's fused AdamW behind the interface of Apex's, which is the one that Megatron expects.
 
@@ -184,6 +198,7 @@ CPU_SHIMS = (
     tensor_type_names,
     random_state,
     embedding_gradient,
+    fused_rope,
     fused_adam,
 )
 CUDA_SHIMS = (working_gpu_libraries, optional_triton, fused_adam)

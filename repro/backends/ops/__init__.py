@@ -1,6 +1,6 @@
-"""The parts of a training step that no recipe quantizes: norms, activation, attention, Mamba-2 and the loss.
+"""What no recipe quantizes: norms, activation, RoPE, attention, Mamba-2 and the loss.
 
-All are differentiable, take and return BF16 or FP32, compute in FP32 and run on any device.
+All are differentiable, take and return BF16 or FP32, sum in FP32 and run on any device.
 """
 
 from repro.backends.ops.dispatch import (
@@ -9,6 +9,7 @@ from repro.backends.ops.dispatch import (
     kernel_name,
     mamba_conv_scan,
     rms_norm,
+    rope,
     squared_relu,
 )
 
@@ -18,5 +19,6 @@ __all__ = [
     "kernel_name",
     "mamba_conv_scan",
     "rms_norm",
+    "rope",
     "squared_relu",
 ]

@@ -5,7 +5,7 @@
 #include "elements.h"
 #include "functions.h"
 
-enum { BLOCK = 2 * LANES, ROWS = 4 };
+enum { BLOCK = 2 * LANES, SUMS = 8 };
 
 typedef struct {
     int64_t seq, batch, head;
@@ -23,7 +23,7 @@ typedef struct {
     float *scratch;
 } Job;
 
-/* One thread's FP32 copies, padded with zeros to whole blocks. */
+/* One thread's FP32 copies, padded with zeros to whole blocks of whole vectors. */
 typedef struct {
     int64_t dim;
     float *k, *v, *dk, *dv;       /* [seq, dim] */
@@ -33,7 +33,7 @@ typedef struct {
 } Scratch;
 
 static Scratch lay_out(const Shape *shape, Arena *arena) {
-    int64_t dim = round_up(shape->dim, BLOCK), seq = round_up(shape->seq, BLOCK);
+    int64_t dim = round_up(shape->dim, LANES), seq = round_up(shape->seq, BLOCK);
     Scratch s = {dim};
     s.k = take(arena, seq * dim), s.v = take(arena, seq * dim);
     s.dk = take(arena, seq * dim), s.dv = take(arena, seq * dim);
@@ -50,25 +50,27 @@ EXPORT int64_t scratch_size(const void *shape) {
     return arena.used;
 }
 
-/* c[i, :BLOCK] = sum over k of a[i * a_row + k * a_step] * b[k, :BLOCK], or += with `add`. b and c share a stride. */
+/* c[i, :] = sum over k of a[i * a_row + k * a_step] * b[k, :], or += with `add`. A row of b and of c is `across`
+ * vectors, one or two, and the two share a stride. */
 INLINE void multiply(float *c, const float *a, const float *b, int64_t rows, int64_t depth, int64_t a_row,
-                     int64_t a_step, int64_t stride, int add) {
-    for (int64_t i = 0; i < rows; i += ROWS, a += ROWS * a_row, c += ROWS * stride) {
-        vfloat left[ROWS], right[ROWS];
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            left[r] = add ? load(c + r * stride) : splat(0);
-            right[r] = add ? load(c + r * stride + LANES) : splat(0);
-        }
-        for (int64_t k = 0; k < depth; k++) {
-            vfloat b_left = load(b + k * stride), b_right = load(b + k * stride + LANES);
-            UNROLL for (int r = 0; r < ROWS; r++) {
-                vfloat factor = splat(a[r * a_row + k * a_step]);
-                left[r] = vfma(factor, b_left, left[r]);
-                right[r] = vfma(factor, b_right, right[r]);
-            }
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) store(c + r * stride, left[r]), store(c + r * stride + LANES, right[r]);
+                     int64_t a_step, int64_t stride, int add, const int across) {
+    const int down = SUMS / across;
+    for (int64_t i = 0; i < rows; i += down, a += down * a_row, c += down * stride) {
+        vfloat sums[SUMS];
+        UNROLL for (int n = 0; n < SUMS; n++) sums[n] = add ? load(c + n / across * stride + n % across * LANES) : splat(0);
+        for (int64_t k = 0; k < depth; k++)
+            UNROLL for (int n = 0; n < SUMS; n++)
+                sums[n] = vfma(splat(a[n / across * a_row + k * a_step]), load(b + k * stride + n % across * LANES), sums[n]);
+        UNROLL for (int n = 0; n < SUMS; n++) store(c + n / across * stride + n % across * LANES, sums[n]);
     }
+}
+
+/* The same for rows of `dim` values. */
+INLINE void multiply_heads(float *c, const float *a, const float *b, int64_t rows, int64_t depth, int64_t a_row,
+                           int64_t a_step, int64_t dim, int add) {
+    int64_t d = 0;
+    for (; d + BLOCK <= dim; d += BLOCK) multiply(c + d, a, b + d, rows, depth, a_row, a_step, dim, add, 2);
+    if (d < dim) multiply(c + d, a, b + d, rows, depth, a_row, a_step, dim, add, 1);
 }
 
 /* out[keys, BLOCK] = table[keys, dim] times the transpose of rows[BLOCK, dim]. */
@@ -82,24 +84,22 @@ static void score(const Scratch *s, float *out, const float *table, const float 
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) store(columns + (d + i) * BLOCK + top, (vfloat)square[i]);
         }
-    multiply(out, table, columns, keys, dim, dim, 1, BLOCK, 0);
+    multiply(out, table, columns, keys, dim, dim, 1, BLOCK, 0, 2);
 }
 
 /* s->rows[BLOCK, dim] = the transpose of weights[keys, BLOCK] times table[keys, dim]. */
 static void mix(const Scratch *s, const float *weights, const float *table, int64_t keys) {
-    for (int64_t d = 0; d < s->dim; d += BLOCK)
-        multiply(s->rows + d, weights, table + d, BLOCK, keys, 1, BLOCK, s->dim, 0);
+    multiply_heads(s->rows, weights, table, BLOCK, keys, 1, BLOCK, s->dim, 0);
 }
 
 /* table[keys, dim] += weights[keys, BLOCK] times rows[BLOCK, dim]. */
 static void spread(const Scratch *s, float *table, const float *weights, const float *rows, int64_t keys) {
-    for (int64_t d = 0; d < s->dim; d += BLOCK)
-        multiply(table + d, weights, rows + d, keys, BLOCK, BLOCK, 1, s->dim, 1);
+    multiply_heads(table, weights, rows, keys, BLOCK, BLOCK, 1, s->dim, 1);
 }
 
 /* Copies `count` rows of a head, times `scale`, and pads them to whole blocks. */
 static void read_rows(const Shape *shape, float *to, Elements from, int64_t stride, int64_t count, float scale) {
-    const int64_t dim = shape->dim, padded = round_up(dim, BLOCK);
+    const int64_t dim = shape->dim, padded = round_up(dim, LANES);
     for (int64_t i = 0; i < round_up(count, BLOCK); i++) {
         for (int64_t d = 0; d < padded; d += LANES)
             store(to + i * padded + d, i < count && d < dim ? get(skip(from, i * stride), d, dim) * scale : splat(0));
@@ -108,7 +108,7 @@ static void read_rows(const Shape *shape, float *to, Elements from, int64_t stri
 }
 
 static void write_rows(const Shape *shape, Elements to, int64_t stride, const float *from, int64_t count, float scale) {
-    const int64_t dim = shape->dim, padded = round_up(dim, BLOCK);
+    const int64_t dim = shape->dim, padded = round_up(dim, LANES);
     for (int64_t i = 0; i < count; i++)
         for (int64_t d = 0; d < dim; d += LANES) put(skip(to, i * stride), d, dim, load(from + i * padded + d) * scale);
 }

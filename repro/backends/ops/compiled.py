@@ -93,6 +93,28 @@ class SquaredRelu(torch.autograd.Function):
         return None, dx
 
 
+class Rope(torch.autograd.Function):
+    """`cosines` and `sines` are [seq, dim / 2], in FP32."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Libraries, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(cosines, sines)
+        return _turn(kernels.rowwise, x, cosines, sines)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        cosines, sines = ctx.saved_tensors
+        return None, _turn(ctx.kernels.rowwise, dy, cosines, -sines), None, None
+
+
+def _turn(library: Library, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    x, out = _with_dense_rows(x), x.new_empty(x.shape)
+    library.rope(x, cosines, sines, out, x.element_size(), *x.shape, *x.stride()[:3], torch.get_num_threads())
+    return out
+
+
 class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Libraries, logits: Tensor, labels: Tensor) -> Tensor:

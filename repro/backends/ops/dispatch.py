@@ -70,6 +70,15 @@ def squared_relu(x: Tensor) -> Tensor:
     return compiled.SquaredRelu.apply(kernels, x) if kernels else reference.squared_relu(x)
 
 
+def rope(x: Tensor, angles: Tensor) -> Tensor:
+    fits = x.dim() == 4 and angles.shape == (len(x), x.shape[3] / 2)
+    _require(fits, "RoPE needs [seq, batch, heads, dim], and angles of [seq, dim / 2]", x, angles)
+    if kernels := _kernels_for(x, angles):
+        tables = (each.to(x.dtype).float().contiguous() for each in (angles.cos(), angles.sin()))
+        return compiled.Rope.apply(kernels, x, *tables)
+    return reference.rope(x, angles)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     _require(logits.shape[:-1] == labels.shape, "the loss needs one label a row of logits", logits, labels)
     if labels.dtype == torch.int64 and (ops := _card_ops_for(logits, labels)):

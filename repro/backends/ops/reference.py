@@ -18,6 +18,16 @@ def squared_relu(x: Tensor) -> Tensor:
     return F.relu(x.float()).square().to(x.dtype)
 
 
+def rope(x: Tensor, angles: Tensor) -> Tensor:
+    """Turns the first half of each head of [seq, batch, heads, dim] with its second, by [seq, dim / 2].
+
+    Every factor and product is rounded to x's dtype, as in Megatron and transformers.
+    """
+    cosine, sine = (each.to(x.dtype)[:, None, None] for each in (angles.cos(), angles.sin()))
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((first * cosine - second * sine, second * cosine + first * sine), dim=-1)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The FP32 loss of each token: logits [..., vocabulary] and labels [...] give [...]."""
     flat = logits.float().reshape(-1, logits.shape[-1])

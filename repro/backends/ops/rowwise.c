@@ -1,4 +1,4 @@
-/* RMSNorm, squared ReLU and cross-entropy on contiguous rows, forward and backward.
+/* RMSNorm, squared ReLU, RoPE and cross-entropy on dense rows, forward and backward.
  *
  * No sum here or in the other kernels depends on how work is dealt to threads, so neither does any result. */
 #include "elements.h"
@@ -127,6 +127,42 @@ static void relu_vectors(void *data, int64_t begin, int64_t end, int part) {
 EXPORT void squared_relu(const void *x, const void *dy, void *out, int size, int64_t count, int threads) {
     Relu job = {elements(x, size), elements(dy, size), elements(out, size), count};
     parallel_for(relu_vectors, &job, blocks_of(count, LANES), threads);
+}
+
+typedef struct {
+    Elements x, out;
+    const float *cosines, *sines;
+    int64_t batch, heads, dim, seq_stride, batch_stride, head_stride;
+} Rope;
+
+INLINE vfloat rounded_like(Elements like, vfloat x) { return like.size == 2 ? odds((vuint)nudge_to_bf16(x)) : x; }
+
+/* Items are positions. A head's first half turns with its second. */
+static void turn_heads(void *data, int64_t begin, int64_t end, int part) {
+    const Rope job = *(Rope *)data;
+    const int64_t half = job.dim / 2;
+    for (int64_t t = begin; t < end; t++)
+        for (int64_t i = 0; i < half; i += LANES) {
+            const vfloat cosine = get(floats(job.cosines + t * half), i, half);
+            const vfloat sine = get(floats(job.sines + t * half), i, half);
+            Elements out = skip(job.out, t * job.batch * job.heads * job.dim);
+            for (int64_t b = 0; b < job.batch; b++)
+                for (int64_t head = 0; head < job.heads; head++, out = skip(out, job.dim)) {
+                    Elements x = skip(job.x, t * job.seq_stride + b * job.batch_stride + head * job.head_stride);
+                    vfloat first = get(x, i, half), second = get(skip(x, half), i, half);
+                    put(out, i, half, rounded_like(x, first * cosine) - rounded_like(x, second * sine));
+                    put(skip(out, half), i, half, rounded_like(x, second * cosine) + rounded_like(x, first * sine));
+                }
+        }
+}
+
+/* x is [seq, batch, heads, dim], and `out` is contiguous. The two tables are [seq, dim / 2]. */
+EXPORT void rope(const void *x, const float *cosines, const float *sines, void *out, int size, int64_t seq,
+                 int64_t batch, int64_t heads, int64_t dim, int64_t seq_stride, int64_t batch_stride,
+                 int64_t head_stride, int threads) {
+    Rope job = {elements(x, size), elements(out, size), cosines, sines, batch, heads, dim,
+                seq_stride, batch_stride, head_stride};
+    parallel_for(turn_heads, &job, seq, threads);
 }
 
 /* softmax(x) = exp(x - peak) / total. One log-sum-exp in their place would lose digits when logits are large. */

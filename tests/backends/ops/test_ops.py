@@ -183,6 +183,8 @@ def test_arguments_that_do_not_fit_never_reach_a_kernel():
         ops.causal_attention(normal(4, 1, 3, 8), normal(4, 1, 2, 8), normal(4, 1, 2, 8))
     with pytest.raises(ValueError, match="in 3 groups"):
         ops.mamba_conv_scan(*mamba_arguments()[:-1], 3)
+    with pytest.raises(ValueError, match="angles of"):
+        ops.rope(normal(4, 1, 2, 7), normal(4, 3))
     assert ops.squared_relu(normal(0, 4)).shape == (0, 4)
 
 

@@ -1,4 +1,4 @@
-"""The operations against the code that other people run: transformers' NemotronH, and mamba-ssm."""
+"""The operations against the code that other people run: transformers' NemotronH, mamba-ssm and Megatron."""
 
 import importlib
 import os
@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from repro.backends.megatron import shims
 from tests.backends.ops.cases import assert_close, mamba_arguments, normal, output_and_gradients
 
 
@@ -75,3 +76,20 @@ def test_the_scan_and_the_norm_match_mamba_ssms_references(implementation, mamba
         (our_norm, their_norm, [normal(9, 48), normal(9, 48), normal(48), 16, 1e-5]),
     ]:
         assert_close(output_and_gradients(ours, arguments), output_and_gradients(oracle, arguments), 1e-5)
+
+
+@pytest.mark.megatron
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dim", [2, 16, 70, 128])
+def test_rope_has_the_bits_of_megatrons(implementation, dtype, dim):
+    shims.install(torch.device("cpu"))
+    from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
+
+    def theirs(x):
+        return _apply_rotary_pos_emb_bshd(x, angles.repeat(1, 2)[:, None, None])
+
+    angles = 100 * normal(37, dim // 2)
+    keys = normal(37, 3, 2, 3 * dim).to(dtype)[..., dim : 2 * dim]  # a view of one projection
+    for x in (keys, keys.mT.contiguous().mT):
+        ours = output_and_gradients(lambda x: implementation.rope(x, angles), [x])
+        assert all(map(torch.equal, ours, output_and_gradients(theirs, [x])))
