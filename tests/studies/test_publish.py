@@ -1,10 +1,14 @@
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import TextPath
 
 from repro.schema import parse
 from repro.studies.definition import Study, load_scale, load_study
 from repro.studies.design import compose_designs
+from repro.studies.results.drawing import Effect, StudyFigure, draw
 from repro.studies.results.figure import study_figure
 from repro.studies.results.stored import Results
 from tests.analysis.builders import repro
@@ -71,6 +75,19 @@ def test_the_table_follows_the_results_and_knows_when_it_is_stale(checkout, caps
     (figure.parent / "mine.svg").write_text("<svg/>")
     assert repro(capsys, "claims")[0] == 0
     assert [path.name for path in figure.parent.iterdir()] == ["mine.svg"]
+
+
+@pytest.mark.parametrize(
+    ("part", "font"), [("title", {"size": 12, "weight": "bold"}), ("caption", {"size": 8.5})]
+)
+def test_a_long_title_or_caption_stays_on_the_page(part, font):
+    text = "; ".join(f"CPU: Intel(R) Xeon(R) Processor @ 2.{n}0GHz, 1 core(s), AVX2" for n in range(6))
+    figure = replace(StudyFigure("Short", "Short", [], [Effect("A claim", "", "%")]), **{part: text})
+    page = ElementTree.fromstring(draw(figure))
+    lines = [line for line in page.itertext() if "Xeon" in line or "AVX2" in line]
+    assert " ".join(lines) == text
+    widest = max(TextPath((0, 0), line, prop=FontProperties(**font)).get_extents().width for line in lines)
+    assert widest < float(page.get("width").removesuffix("pt"))
 
 
 def test_gpu_and_paper_results_get_rows_of_their_own(checkout, capsys):

@@ -87,12 +87,13 @@ def draw(figure: StudyFigure) -> str:
         0.75 + len(rows) * (0.07 + 0.14 * max(len(row.lines) for row in rows)) for rows in groups.values()
     ]
     curves = [2.9 + 0.18 * max(len(panel.bands) for panel in figure.panels)] if figure.panels else []
+    title, caption = textwrap.wrap(printable(figure.title), 90), textwrap.wrap(printable(figure.caption), 150)
     style: Any = {"svg.fonttype": "none", "svg.hashsalt": "repro", "text.parse_math": False, "font.size": 9.5}
     with matplotlib.rc_context(style):
-        page = Figure(figsize=(10, 0.9 + sum(curves + heights)))
+        page = Figure(figsize=(10, 0.55 + 0.2 * len(title) + 0.15 * len(caption) + sum(curves + heights)))
         page.set_layout_engine("constrained", w_pad=0.12)  # a reader's font may be wider than ours
-        page.suptitle(printable(figure.title), x=0.008, ha="left", fontsize=12, weight="bold", color=INK)
-        page.supxlabel(printable(figure.caption), x=0.008, ha="left", fontsize=8.5, color=MUTED)
+        page.suptitle("\n".join(title), x=0.008, ha="left", fontsize=12, weight="bold", color=INK)
+        page.supxlabel("\n".join(caption), x=0.008, ha="left", fontsize=8.5, color=MUTED)
         parts = page.subfigures(len(curves) + 1, squeeze=False, height_ratios=[*curves, sum(heights) + 0.3])
         if figure.panels:
             row = parts[0, 0].subplots(1, len(figure.panels), squeeze=False)[0]
@@ -148,7 +149,7 @@ def _draw_effects(axes: "Axes", effects: Sequence[Effect]) -> None:
     axes.grid(axis="x", color=_GRID)
     axes.axvline(0, color=MUTED, linewidth=1)
     for row, effect in enumerate(effects):
-        values, colour = effect.values, effect.colour
+        values, colour = effect.values, effect.colour or INK
         if values:
             axes.plot(values, [row] * len(values), "o", color=colour, alpha=0.45, ms=4, mew=0)
         if len(values) > 1 and not effect.diverged:

@@ -128,7 +128,9 @@ def effect_figures(rows: Sequence[ClaimRow]) -> dict[str, StudyFigure]:
         effects: list[Effect] = []
         for row, report in found:
             claim, unit, outcome = row.claim, row.claim.unit.strip(), row.finding.verdict
-            effects += [] if (heading := Effect(row.study.heading, "", unit)) in effects else [heading]
+            status = "Registered" if row.registration else "Exploratory"
+            heading = Effect(row.study.heading, "", unit, verdict=status)
+            effects += [] if heading in effects else [heading]
             values, diverged = effect_of(claim, report.arms, report.design.end)
             ours = Effect(claim.says, "", unit, _COLOURS.get(outcome, MUTED), values, diverged)
             word = outcome.removesuffix(" at this scale")
