@@ -98,6 +98,56 @@ def test_the_results_support_each_sentence_of_the_findings(generated):
         assert " ".join(sentences) in " ".join(generated.texts[page].partition("\n## ")[0].split())
 
 
+def test_the_results_support_each_bold_statement_of_the_explanations(generated):
+    def study(name):
+        rows = [row for row in generated.rows if row.study.name == name]
+        assert {row.registration for row in rows} == {"fresh_seeds"}
+        return {row.claim.arm: row.finding for row in rows}, rows[0].entry.report.arms
+
+    ranking, _ = study("recipe_ranking")
+    by_rate, arms = study("divergence_by_rate")
+    best = sorted(ranking, key=lambda arm: ranking[arm].estimate)[-3:]
+    ends = {arm: [run.validation.loss[-1] for run in runs.values()] for arm, runs in arms.items()}
+    statuses = {arm: [run.status for run in runs.values()] for arm, runs in arms.items()}
+    highest = [(arm, loss) for arm in arms if arm.endswith("_x25") for loss in ends[arm]]
+    usual = [loss for arm in arms if "_x" not in arm for loss in ends[arm]]
+    statements = {
+        "None of the six predictions was confirmed.": (
+            len(by_rate) == 6 and all(each.direction != "same" for each in by_rate.values())
+        ),
+        "At five times the rate, no run diverged, and the arm that keeps only its first four blocks in BF16 "
+        "gained ground.": (
+            all(set(statuses[arm]) == {"finished"} for arm in arms if arm.endswith("_x5"))
+            and by_rate["first4_x5"].direction == "opposite"
+        ),
+        "This arm also beats the stable one at the usual rate, on every seed.": all(
+            first < last for first, last in zip(ends["first4"], ends["last4"], strict=True)
+        ),
+        "At 25 times the rate, 19 of the 20 runs ended with a loss near 5, where the usual rate reaches "
+        "about 3.": (
+            (sum(abs(loss - 5) < 0.25 for _, loss in highest), len(highest)) == (19, 20)
+            and all(abs(loss - 3) < 0.25 for loss in usual)
+        ),
+        "The only run that learned more belongs to the stable arm": (
+            [arm for arm, loss in highest if loss < 4.75] == ["last4_x25"]
+        ),
+        "it stopped only 8 of those 19 runs.": sum(each.count("diverged") for each in statuses.values()) == 8,
+        "All seven beat the paper's recipe, and UE5M3 scales change little.": (
+            [each.verdict for each in ranking.values()] == ["reproduced at this scale"] * 8
+        ),
+        "Quartet II, Mosaic NVFP4 and row-scaled NVFP4 gain the most, at about 1% each.": (
+            set(best) == {"quartet2", "mosaic", "row_scaled"}
+            and all(abs(ranking[arm].estimate - 1) < 0.3 for arm in best)
+        ),
+        "Their intervals overlap": (
+            max(ranking[arm].interval.low for arm in best) < min(ranking[arm].interval.high for arm in best)
+        ),
+    }
+    assert [statement for statement, holds in statements.items() if not holds] == []
+    page = " ".join((ROOT / "docs/explanations.md").read_text().split())
+    assert re.findall(r"\*\*(.+?)\*\*", page) == list(statements)
+
+
 def test_each_figure_plots_what_its_claims_test(generated):
     for row in (row for row in generated.rows if row.finding.estimate is not None):
         (effect,) = (each for each in row.entry.figure.effects if each.label == row.claim.says)
