@@ -38,7 +38,8 @@ class Retraining:
             if not stored.get(design.arms[name], seed, design.setting):
                 raise UserError(
                     f"{stored.folder} has no result for {study.name} {name}, seed {seed}, so there is "
-                    "nothing to compare with. Choose another seed=, or leave out --retrain."
+                    "nothing to compare with. Choose another seed=, or leave out --retrain. "
+                    "Results on fresh seeds need --registered NAME."
                 )
         part, folder = study.only(claim.arms), order.run_dir / "retrained"
         arms = {name: design.arms[name] for name in part.arms}

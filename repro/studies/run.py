@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import NonNegativeInt, PositiveInt
 
 from repro import console
-from repro.config.compose import given, parse_options
+from repro.config.compose import choices, given, parse_options
 from repro.errors import CheckFailed, UserError
 from repro.evaluation.options import EvalOptions
 from repro.files import locked, write_atomically
@@ -69,7 +69,10 @@ def run_studies(
         return submit_runs(runs, order, ["study", *names, *words, *flags, "--collect"])
     else:
         _train_here(runs, order, stored, dry_run=mode == "dry_run")
-    contradicted = [] if mode == "dry_run" else _report(order, stored)
+    if mode == "dry_run":
+        return None
+    contradicted = _report(order, stored)
+    _point_to_fresh_seeds(order, stored, config_dirs)
     if contradicted and fail_if_contradicted:
         raise CheckFailed(f"these claims are contradicted at this scale: {'; '.join(contradicted)}.")
     return None
@@ -262,3 +265,18 @@ def _report(order: StudyOrder, stored: Results) -> list[str]:
             if finding.verdict == "contradicted at this scale"
         ]
     return contradicted
+
+
+def _point_to_fresh_seeds(order: StudyOrder, stored: Results, config_dirs: Sequence[Path]) -> None:
+    """Where the table of claims shows other values than those just printed."""
+    seeds = {result.config.seed for result in stored.all()}
+    for name in choices("registration", config_dirs):
+        registration = load_registration(name, config_dirs)
+        studies = [each.study.name for each in order.designs if each.study.name in registration.studies]
+        if studies and registration.scale == order.scale.name and registration.first_seed in seeds:
+            for design in registered_designs(registration, studies, config_dirs):
+                if not StudyReport.of(design, stored, design.setting).fresh_runs_left:
+                    console.say(
+                        f"The table of claims judges {design.study.name} on fresh seeds instead. "
+                        f"To see those: repro study --registered {name} {design.study.name}"
+                    )

@@ -18,6 +18,7 @@ REGISTRATION = {
     "studies": {"second": {"seeds": 3, "arms": ["bf16", "nvfp4"]}, "first": {"seeds": 3}},
 }
 COMMAND = ("study", "--registered", "mine", "--config-dir", "conf")
+FIRST_SEEDS = ("study", "first", "scale=tiny", "--collect", "--config-dir", "conf")
 
 
 @pytest.fixture
@@ -69,6 +70,7 @@ def test_studies_are_published_one_by_one_and_only_on_all_their_fresh_seeds(conf
     for part in (current, earlier):
         assert part.count("contradicted at this scale | tiny, emulated, 2 seeds") == 1
     assert not (conf.parent / "results/figures/first_tiny_mine.svg").exists()
+    assert "--registered" not in "".join(repro(capsys, *FIRST_SEEDS)[1:])
 
     failing.clear()
     assert repro(capsys, *COMMAND)[0] == 0
@@ -78,6 +80,7 @@ def test_studies_are_published_one_by_one_and_only_on_all_their_fresh_seeds(conf
     assert "2 are complete" in (conf.parent / "REPRODUCE.md").read_text()
     generated = publish.publication(conf.parent, [conf])
     assert generated.stale() == generated.unused == []
+    assert "repro study --registered mine first" in "".join(repro(capsys, *FIRST_SEEDS)[1:])
 
 
 @pytest.mark.parametrize(

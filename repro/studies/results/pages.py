@@ -39,7 +39,8 @@ test did worse. "Direction" and "Size" compare our effect with the published one
 rules](studies.md#claims-and-verdicts) explain each verdict.
 
 `repro study NAME` judges one study and redraws its figure. `repro study NAME --retrain NUMBER` trains one
-seed of a claim again, and shows it beside the stored result."""
+seed of a claim again, and shows it beside the stored result. For a row with fresh seeds, add `--registered`
+and the registration's name, as in `repro study --registered fresh_seeds figure6 --retrain 2`."""
 
 
 @dataclass(frozen=True)
