@@ -253,7 +253,8 @@ def _report(order: StudyOrder, stored: Results) -> list[str]:
     contradicted = []
     for design in order.designs:
         report = StudyReport.of(design, stored, design.setting, order.seeds)
-        print_text(f"{design.study.heading}. Scale {design.scale.name}: {report.size}; {report.setting}.")
+        print_text(design.study.heading)
+        print_text(f"Scale {design.scale.name}: {report.size}; {report.setting}.")
         print_table(report.table())
         if figure := report.figure():
             path = order.run_dir / "figures" / f"{design.figure_name}.svg"
