@@ -111,7 +111,28 @@ def test_the_results_support_each_bold_statement_of_the_explanations(generated):
     statuses = {arm: [run.status for run in runs.values()] for arm, runs in arms.items()}
     highest = [(arm, loss) for arm in arms if arm.endswith("_x25") for loss in ends[arm]]
     usual = [loss for arm in arms if "_x" not in arm for loss in ends[arm]]
+    at_4k, at_32k, at_256k, trend = (
+        row.finding for row in generated.rows if row.study.name == "rounding_by_batch"
+    )
+    _, batches = study("rounding_by_batch")
     statements = {
+        "We found no gain at any of the three sizes.": all(
+            each.interval.high > 0 for each in (at_4k, at_32k, at_256k)
+        ),
+        "At 4k tokens a step, nearest rounding is slightly better, on every seed.": all(
+            run.validation.loss[-1] < batches["sr_4k"][seed].validation.loss[-1]
+            for seed, run in batches["nearest_4k"].items()
+        ),
+        "The difference is inside our margin of 0.3%, as it is at 32k.": all(
+            each.verdict.startswith("reproduced") for each in (at_4k, at_32k)
+        ),
+        "At 256k, our prediction is unresolved, but the interval rules out a gain of a third of the "
+        "paper's.": at_256k.verdict.startswith("unresolved") and at_256k.interval.low > -0.82 / 3,
+        "The estimate moves toward stochastic rounding as the batch grows, but five seeds cannot tell that "
+        "trend from none.": (
+            at_4k.estimate > at_32k.estimate > at_256k.estimate
+            and trend.interval.low < 0 < trend.interval.high
+        ),
         "None of the six predictions was confirmed.": (
             len(by_rate) == 6 and all(each.direction != "same" for each in by_rate.values())
         ),
