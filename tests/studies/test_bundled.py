@@ -115,6 +115,14 @@ def test_the_results_support_each_bold_statement_of_the_explanations(generated):
         row.finding for row in generated.rows if row.study.name == "rounding_by_batch"
     )
     _, batches = study("rounding_by_batch")
+    by_width, widths = study("gap_by_width")
+    gaps = [
+        fmean(
+            100 * (widths[f"nvfp4{width}"][seed].validation.loss[-1] / run.validation.loss[-1] - 1)
+            for seed, run in widths[f"bf16{width}"].items()
+        )
+        for width in ("", "_64", "_96")
+    ]
     statements = {
         "We found no gain at any of the three sizes.": all(
             each.interval.high > 0 for each in (at_4k, at_32k, at_256k)
@@ -132,6 +140,12 @@ def test_the_results_support_each_bold_statement_of_the_explanations(generated):
         "trend from none.": (
             at_4k.estimate > at_32k.estimate > at_256k.estimate
             and trend.interval.low < 0 < trend.interval.high
+        ),
+        "Both predictions were confirmed.": (
+            [each.verdict for each in by_width.values()] == ["reproduced at this scale"] * 2
+        ),
+        "NVFP4 ends 4.3% behind BF16 at width 32, 2.3% behind at 64, and 1.9% behind at 96.": (
+            [round(gap, 1) for gap in gaps] == [4.3, 2.3, 1.9]
         ),
         "None of the six predictions was confirmed.": (
             len(by_rate) == 6 and all(each.direction != "same" for each in by_rate.values())
