@@ -1,6 +1,6 @@
 """A study's results under one backend and layout: its verdicts as table cells, and its figure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,10 +61,7 @@ class StudyReport:
 
     @property
     def size(self) -> str:
-        """Such as `234k parameters, 2.05M tokens`."""
-        config = self.design.arms[self.design.study.baseline].config
-        tokens = self.design.end * config.train.steps * config.tokens_per_step
-        return f"{console.count(parameters(config.model))} parameters, {console.count(tokens)} tokens"
+        return size_of([self.design])
 
     def figure(self) -> StudyFigure | None:
         """None while there is nothing to compare."""
@@ -91,6 +88,18 @@ class StudyReport:
         )
         header = ("Claim", "Paper", "Ours (95% interval)", "Smallest detectable", "Seeds", "Verdict")
         return Table.of((*header, "Direction", "Size"), lines, "lllrrlll")
+
+
+def size_of(designs: Sequence[Design]) -> str:
+    """Over all their arms, such as `234k parameters, 2.05M to 3.07M tokens`."""
+    arms = [(arm, design.end) for design in designs for arm in design.arms.values()]
+    sizes = [parameters(arm.config.model) for arm, _ in arms]
+    tokens = [arm.tokens_at(end * arm.config.train.steps) for arm, end in arms]
+    return f"{_span(sizes)} parameters, {_span(tokens)} tokens"
+
+
+def _span(counts: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(map(console.count, (min(counts), max(counts)))))
 
 
 def listed(texts: Iterable[str]) -> str:

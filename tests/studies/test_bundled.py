@@ -71,8 +71,13 @@ def test_the_results_support_each_sentence_of_the_findings(generated):
     verdicts = {row.finding.verdict.split()[0] for row in generated.rows if row.claim.source == "paper"}
     sentences = {
         "**Does the paper hold? In part, at a tiny scale.**": {"reproduced", "contradicted"} <= verdicts,
-        "We trained models of 88.5k and 234k parameters on about 2M tokens, with FP4 emulated on a CPU.": (
-            sizes == {f"{each} parameters, 2.05M tokens" for each in ("88.5k", "234k")}
+        "We trained models of 88.5k and 234k parameters on 2M to 3M tokens, with FP4 emulated on a CPU.": (
+            sizes
+            == {
+                "88.5k parameters, 2.05M tokens",
+                "234k parameters, 2.05M tokens",
+                "234k parameters, 2.05M to 3.07M tokens",
+            }
             and {row.scale for row in generated.rows} == {"cpu"}
         ),
         "NVFP4 ends about 1.5% behind FP8 in loss, as in the paper.": to_fp8.verdict.startswith("reproduced"),
@@ -191,6 +196,13 @@ def test_each_figure_plots_what_its_claims_test(generated):
     figure4, figure7 = (generated.figures[f"results/figures/figure{n}_cpu.svg"] for n in (4, 7))
     assert figure4.panels[1].bands[-1].label == "No stochastic rounding against The full recipe"
     assert figure7.panels[1].marks == {80: "decay", 82: "switch", 99: "switch"}
+
+
+def test_a_figure_states_the_sizes_of_all_its_arms(generated):
+    captions = {Path(file).stem: figure.caption for file, figure in generated.figures.items()}
+    assert "88.5k to 597k parameters, 2.05M tokens" in captions["gap_by_width_cpu_fresh_seeds"]
+    # The largest is 425 steps of 4,096 tokens, and then 75 of 262,144.
+    assert "88.5k parameters, 2.05M to 21.4M tokens" in captions["rounding_by_batch_cpu_fresh_seeds"]
 
 
 @pytest.mark.slow

@@ -77,7 +77,8 @@ def test_studies_are_published_one_by_one_and_only_on_all_their_fresh_seeds(conf
     assert trained[8:] == ["first no_sr, seed 5002"]
     current, earlier = page.read_text().split("## Earlier results")
     assert (current.count("| -5.05% ("), earlier.count("| +4.98% (")) == (2, 2)
-    assert "2 are complete" in (conf.parent / "REPRODUCE.md").read_text()
+    assert "All of the 2 [studies registered" in (conf.parent / "REPRODUCE.md").read_text()
+    assert "Still to run" not in current
     generated = publish.publication(conf.parent, [conf])
     assert generated.stale() == generated.unused == []
     assert "repro study --registered mine first" in "".join(repro(capsys, *FIRST_SEEDS)[1:])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from repro.studies.definition import Registration, Study
-from repro.studies.report import StudyReport, compared, listed, measured, verdict
+from repro.studies.report import StudyReport, compared, listed, measured, size_of, verdict
 from repro.studies.results.claims import Claim, Source
 from repro.studies.results.drawing import COLOURS, MUTED, Effect, StudyFigure
 from repro.studies.results.figure import effect_of
@@ -113,6 +113,8 @@ def progress(registrations: Sequence[Registration], entries: Sequence[Entry], fo
     reason = "exploratory, because we wrote the rules after we had seen the results"
     if not done:
         return f"**None of {studies} has run yet.**\nSo every verdict is {reason}."
+    if done == total:
+        return f"All of {studies} have run.\nVerdicts without fresh seeds are {reason}."
     return f"Of {studies}, {done} {'is' if done == 1 else 'are'} complete.\nThe other verdicts are {reason}."
 
 
@@ -137,7 +139,7 @@ def effect_figures(rows: Sequence[ClaimRow]) -> dict[str, StudyFigure]:
             word = outcome.removesuffix(" at this scale")
             effects.append(replace(ours, paper=claim.effect, tolerance=claim.tolerance, verdict=word))
         backends = listed(report.setting.partition(",")[0] for _, report in found)
-        caption = f"Scale {scale}, {backends}: {listed(report.size for _, report in found)}"
+        caption = f"Scale {scale}, {backends}: {size_of([report.design for _, report in found])}"
         title = f"The paper's effects on the loss beside ours, with the verdicts at scale {scale}"
         figures[f"{FIGURES}/effects_{scale}.svg"] = StudyFigure(title, caption, [], effects)
     return figures
@@ -241,7 +243,7 @@ def _provenance(entries: Sequence[Entry]) -> str:
     rows = []
     for (scale, experiment, setting), reports in sorted(groups.items()):
         results = {id(result): result for report in reports for result in report.results}.values()
-        size = max(reports, key=lambda report: report.design.end).size
+        size = size_of([report.design for report in reports])
         commits = listed(re.sub(r"(?<=^\w{7})\w+", "", commit) for each in results for commit in each.commits)
         hardware = listed(each.hardware for each in results)
         rows.append([*map(_text, (scale, experiment, size, str(len(results)), setting, hardware, commits))])

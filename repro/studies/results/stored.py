@@ -72,6 +72,11 @@ class Lineage(Frozen):
         start = [self.trunk and self.trunk.arm_key, self.branch_step, self.pretrained]
         return digest([settings, plan, self.mix, [*start, self.origin] if self.origin else start])
 
+    def tokens_at(self, step: float) -> float:
+        """Its trunk's are included, which may have had another batch size."""
+        before = self.trunk.tokens_at(self.branch_step) if self.trunk else 0
+        return before + (step - self.branch_step) * self.config.tokens_per_step
+
     def file_stem(self, setting: str) -> Path:
         """Such as `hybrid_12b_at_180k/nvfp4_3fa9c1_seed0`, for its result and for its folder in a study."""
         config = self.config
