@@ -67,6 +67,7 @@ def test_the_results_support_each_sentence_of_the_findings(generated):
 
     both, forward, backward = (of("figure7", each) for each in ("both", "alone helps", "backward"))
     to_fp8, to_bf16 = of("figure2", "ends about"), of("figure6", "behind BF16")
+    earlier = of("figure2", "less than 1%")
     sizes = {row.entry.report.size for row in generated.rows if row.entry and row.claim.source == "paper"}
     verdicts = {row.finding.verdict.split()[0] for row in generated.rows if row.claim.source == "paper"}
     sentences = {
@@ -80,9 +81,15 @@ def test_the_results_support_each_sentence_of_the_findings(generated):
             }
             and {row.scale for row in generated.rows} == {"cpu"}
         ),
-        "NVFP4 ends about 1.5% behind FP8 in loss, as in the paper.": to_fp8.verdict.startswith("reproduced"),
+        "NVFP4 ends about 1.5% behind FP8 in loss, as in the paper, though it just misses the paper's bound "
+        "of 1% earlier in training.": (
+            to_fp8.verdict.startswith("reproduced") and -1.3 < earlier.estimate < earlier.interval.high < -1
+        ),
         "It beats MXFP4, but its gap to BF16 is larger than the paper's.": (
             of("figure6", "MXFP4 is worse").direction == "same" and to_bf16.size == "larger"
+        ),
+        "That gap shrinks in wider models, so any match in size may be luck.": (
+            [each.direction for (name, _), each in found.items() if name == "gap_by_width"] == ["same"] * 2
         ),
         "A late switch to BF16 closes part of the gap to FP8, mostly through the forward pass.": (
             to_fp8.interval.high < both.interval.low < both.interval.high < 0
