@@ -173,7 +173,7 @@ def _ask_for_checkpoints(pending: PendingRun) -> None:
 def describe_cost(runs: Sequence[PendingRun], scale: Scale, devices: int) -> str:
     """`devices` is how many of this machine's cores or GPUs can do the work."""
     if not runs:
-        return "Nothing to train: every arm and seed has a result. --again trains them anew."
+        return "Nothing to train: every arm and seed has a result."
     left = [(pending.lineage.config, pending.tokens_left) for pending in runs]
     flops = sum(
         tokens * training_flops(config.model, config.train.sequence_length) for config, tokens in left

@@ -133,6 +133,10 @@ def _plan(order: StudyOrder, stored: Results, config_dirs: Sequence[Path]) -> li
 
 def _announce(runs: Sequence[PendingRun], order: StudyOrder, devices: int) -> None:
     console.say(describe_cost(runs, order.scale, devices))
+    if not runs:
+        registered = any(design.registration for design in order.designs)
+        how = "name new folders with results= and run_dir=" if registered else "add --again"
+        console.say(f"To train them anew, {how}.")
     _check_arms(runs)
 
 

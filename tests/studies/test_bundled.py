@@ -195,6 +195,18 @@ def test_the_results_support_each_bold_statement_of_the_explanations(generated):
     assert re.findall(r"\*\*(.+?)\*\*", page) == list(statements)
 
 
+def test_the_registration_names_each_verdict_that_fresh_seeds_changed(generated):
+    table = generated.texts["docs/claims.md"].partition("## Earlier results")[2]
+    repeated = [line.split(" | ") for line in re.findall(r"^\| \d.*", table, re.MULTILINE)]
+    settled = {cells[1]: cells[7] for cells in repeated if not cells[7].startswith("unresolved")}
+    now = {row.claim.says: row.finding.verdict for row in generated.rows if row.registration}
+    changed = [f"| {says} | {first} | {now[says]} |" for says, first in settled.items() if first != now[says]]
+    page = (ROOT / "docs/registration.md").read_text()
+    assert "---|\n" + "\n".join(changed).replace(" at this scale", "") + "\n\n" in page
+    assert f"settled {len(settled)} of the {len(repeated)} claims" in page
+    assert f"same verdict for {len(settled) - len(changed)} of those {len(settled)}" in page
+
+
 def test_each_figure_plots_what_its_claims_test(generated):
     for row in (row for row in generated.rows if row.finding.estimate is not None):
         (effect,) = (each for each in row.entry.figure.effects if each.label == row.claim.says)

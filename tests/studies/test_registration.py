@@ -77,11 +77,14 @@ def test_studies_are_published_one_by_one_and_only_on_all_their_fresh_seeds(conf
     assert trained[8:] == ["first no_sr, seed 5002"]
     current, earlier = page.read_text().split("## Earlier results")
     assert (current.count("| -5.05% ("), earlier.count("| +4.98% (")) == (2, 2)
-    assert "All of the 2 [studies registered" in (conf.parent / "REPRODUCE.md").read_text()
+    assert "run all of the 2 [studies registered" in (conf.parent / "REPRODUCE.md").read_text()
     assert "Still to run" not in current
     generated = publish.publication(conf.parent, [conf])
     assert generated.stale() == generated.unused == []
     assert "repro study --registered mine first" in "".join(repro(capsys, *FIRST_SEEDS)[1:])
+    # A registration refuses --again, so the advice must not name it.
+    advice = "".join(repro(capsys, *COMMAND, "--dry-run")[1:])
+    assert "new folders with results= and run_dir=" in advice and "--again" not in advice
 
 
 @pytest.mark.parametrize(

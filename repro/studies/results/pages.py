@@ -36,7 +36,8 @@ _INTRODUCTION = """\
 Each value is a difference between two runs with the same seed. A negative value means that the run under
 test did worse. "Direction" and "Size" compare our effect with the published one. The intervals are plain
 95% intervals, but the verdicts are corrected to keep false discoveries at 5%. [The
-rules](studies.md#claims-and-verdicts) explain each verdict.
+rules](studies.md#claims-and-verdicts) explain each verdict. An unresolved claim says how many seeds it
+needs, unless some of its seeds diverged. More seeds cannot settle such a claim, because all must then agree.
 
 `repro study NAME` judges one study and redraws its figure. `repro study NAME --retrain NUMBER` trains one
 seed of a claim again, and shows it beside the stored result. For a row with fresh seeds, add `--registered`
@@ -114,7 +115,7 @@ def progress(registrations: Sequence[Registration], entries: Sequence[Entry], fo
     if not done:
         return f"**None of {studies} has run yet.**\nSo every verdict is {reason}."
     if done == total:
-        return f"All of {studies} have run.\nVerdicts without fresh seeds are {reason}."
+        return f"We have run all of {studies}.\nVerdicts without fresh seeds are {reason}."
     return f"Of {studies}, {done} {'is' if done == 1 else 'are'} complete.\nThe other verdicts are {reason}."
 
 
@@ -150,9 +151,10 @@ def summary(rows: Sequence[ClaimRow], figure_files: Iterable[str], status: str) 
     images = [f"![The paper's effects beside ours]({file})" for file in figure_files]
     own = [row.finding.verdict for row in rows if (row.claim.source, row.scale) == ("paper", FIRST_SCALE)]
     testable = len(own) - own.count("untestable at this scale")
+    still_open = own.count("unresolved") + own.count("not run")
     counts = (
         f"Scale `{FIRST_SCALE}` can test {testable} of the paper's {len(own)} claims, and "
-        f"{own.count('unresolved') + own.count('not run')} of those are still open. "
+        f"{still_open} of those {'is' if still_open == 1 else 'are'} still open. "
         f"[The table of claims]({CLAIMS_PAGE}) has every value, verdict and figure."
     )
     return "\n\n".join([*images, counts, status])
