@@ -180,8 +180,7 @@ class _Plot:
 
 
 def _tokens(result: Result, step: float) -> float:
-    """Counted back from its end, since a branch may have another batch than its trunk."""
-    return result.tokens - (result.step - step) * result.config.tokens_per_step
+    return result.lineage.tokens_at(step)
 
 
 def _share(result: Result, step: float) -> float:
