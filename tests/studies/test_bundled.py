@@ -13,6 +13,7 @@ from repro.planning.forecast import make_forecast
 from repro.studies.definition import load_registration, load_scale, load_study, study_names
 from repro.studies.design import compose_designs
 from repro.studies.power import as_markdown, as_yaml, calculate
+from repro.studies.results.pages import progress
 from repro.studies.results.publish import publication
 from repro.studies.results.stored import Results
 
@@ -205,6 +206,11 @@ def test_the_registration_names_each_verdict_that_fresh_seeds_changed(generated)
     assert "---|\n" + "\n".join(changed).replace(" at this scale", "") + "\n\n" in page
     assert f"settled {len(settled)} of the {len(repeated)} claims" in page
     assert f"same verdict for {len(settled) - len(changed)} of those {len(settled)}" in page
+
+
+def test_a_registration_under_way_counts_its_complete_studies(generated):
+    entries = [row.entry for row in generated.rows if row.study.name in ("figure2", "figure4")]
+    assert "2 are complete" in progress([load_registration("fresh_seeds")], entries)
 
 
 def test_each_figure_plots_what_its_claims_test(generated):

@@ -37,7 +37,7 @@ Each value is a difference between two runs with the same seed. A negative value
 test did worse. "Direction" and "Size" compare our effect with the published one. The intervals are plain
 95% intervals, but the verdicts are corrected to keep false discoveries at 5%. [The
 rules](studies.md#claims-and-verdicts) explain each verdict. An unresolved claim says how many seeds it
-needs, unless some of its seeds diverged. More seeds cannot settle such a claim, because all must then agree.
+needs, or what else is in its way. If only some seeds diverged, more cannot settle it, because all must agree.
 
 `repro study NAME` judges one study and redraws its figure. `repro study NAME --retrain NUMBER` trains one
 seed of a claim again, and shows it beside the stored result. For a row with fresh seeds, add `--registered`
