@@ -19,6 +19,7 @@ claims:
     against: gradients
     test: within
     margin: 0.3
+    technique: {study: figure8, claim: 5}
   - {says: Stochastic rounding of activations diverges, paper: diverges, arm: activations, test: diverges, onset: 0.7T}
   - {says: Stochastic rounding of weights diverges, paper: diverges, arm: weights, test: diverges, onset: 0.7T}
   - {says: Stochastic rounding is worse on activations than on gradients, paper: diverges, source: ours, arm: activations, against: gradients, test: worse}

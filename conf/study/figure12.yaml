@@ -13,4 +13,11 @@ arms:
 
 claims:
   - {says: Size 4 is worse than 16, paper: -0.53%, effect: -0.53, arm: size4, against: size16, test: worse}
-  - {says: Size 128 is about as good as 16, paper: +0.06%, effect: 0.06, arm: size128, against: size16, test: within, margin: 0.3}
+  - says: Size 128 is about as good as 16
+    paper: +0.06%
+    effect: 0.06
+    arm: size128
+    against: size16
+    test: within
+    margin: 0.3
+    technique: {study: figure4, claim: 3}

@@ -11,5 +11,19 @@ arms:
   size128: {label: Size 128, precision: nvfp4_rht128}
 
 claims:
-  - {says: Size 2 is as good as 16 on the small model, paper: no difference, effect: 0, arm: size2, against: size16, test: within, margin: 0.3}
-  - {says: Size 128 is as good as 16 on the small model, paper: no difference, effect: 0, arm: size128, against: size16, test: within, margin: 0.3}
+  - says: Size 2 is as good as 16 on the small model
+    paper: no difference
+    effect: 0
+    arm: size2
+    against: size16
+    test: within
+    margin: 0.3
+    technique: {study: figure8, claim: 4}
+  - says: Size 128 is as good as 16 on the small model
+    paper: no difference
+    effect: 0
+    arm: size128
+    against: size16
+    test: within
+    margin: 0.3
+    technique: {study: figure8, claim: 4}

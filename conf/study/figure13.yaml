@@ -13,4 +13,11 @@ arms:
 
 claims:
   - {says: Leaving out the random signs hurts, paper: -0.18%, effect: -0.18, arm: unsigned, against: fixed, test: worse}
-  - {says: Drawing new signs each time does not help, paper: 0.00%, effect: 0.00, arm: random, against: fixed, test: within, margin: 0.3}
+  - says: Drawing new signs each time does not help
+    paper: 0.00%
+    effect: 0.00
+    arm: random
+    against: fixed
+    test: within
+    margin: 0.3
+    technique: {study: figure4, claim: 3}

@@ -11,5 +11,19 @@ arms:
   random: {label: New signs each time, precision: nvfp4_signs_random}
 
 claims:
-  - {says: The small model needs no random signs, paper: no difference, effect: 0, arm: unsigned, against: fixed, test: within, margin: 0.3}
-  - {says: Drawing new signs each time does not help the small model, paper: no difference, effect: 0, arm: random, against: fixed, test: within, margin: 0.3}
+  - says: The small model needs no random signs
+    paper: no difference
+    effect: 0
+    arm: unsigned
+    against: fixed
+    test: within
+    margin: 0.3
+    technique: {study: figure8, claim: 4}
+  - says: Drawing new signs each time does not help the small model
+    paper: no difference
+    effect: 0
+    arm: random
+    against: fixed
+    test: within
+    margin: 0.3
+    technique: {study: figure8, claim: 4}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from repro import console
 from repro.parsing import Frozen
@@ -27,6 +27,11 @@ Seeds = Mapping[int, Result]
 AT_CHANCE = "the baseline is at chance"
 LOSS_WINDOW = 0.03
 """Training loss is a mean over this share of the schedule."""
+NOISE = {"%": 0.3, " nats": 0.01, " points": 0.0}
+"""By unit, the uncertainty of a published value, and so the smallest effect that matters.
+
+Figures 8 and 11 of the paper share an arm, whose two runs end 0.3% apart. That is 0.01 of a loss near 3.
+"""
 
 
 class Contrast(Frozen):
@@ -34,6 +39,15 @@ class Contrast(Frozen):
     against: str
     at: Point | None = None
     """Where the study ends, unless given."""
+
+
+class Reference(Frozen):
+    study: str
+    claim: PositiveInt
+    """Its number in that study."""
+
+    def __str__(self) -> str:
+        return f"claim {self.claim} of {self.study}"
 
 
 class Claim(Contrast):
@@ -44,7 +58,7 @@ class Claim(Contrast):
     effect: float | None = None
     """The published value in the metric's unit, against which our direction and size are judged."""
     tolerance: NonNegativeFloat = 0
-    """How far from `effect` a value may lie and still be of its size."""
+    """How far from `effect` a value may lie and still be of its size, if that is not `NOISE`."""
     test: Literal["worse", "better", "about", "no_worse_than", "within", "diverges", "stable"]
     metric: Metric = "val_loss"
     task: str | None = None
@@ -53,10 +67,12 @@ class Claim(Contrast):
     """In the metric's unit."""
     minus: Contrast | None = None
     """Test the difference between the claim's gap and this one."""
+    technique: Reference | None = None
+    """Where this claim says that a detail makes no difference, the claim that tests the whole technique."""
     onset: Count | None = None
     """The tokens by which the paper had seen such runs diverge."""
     headline: bool = False
-    """The summary figure shows it, even if it is no effect on the loss that the paper states."""
+    """The figure of the main findings shows it."""
 
     @model_validator(mode="after")
     def _check_test(self) -> "Claim":
@@ -67,8 +83,12 @@ class Claim(Contrast):
             raise ValueError("'task' needs metric: accuracy")
         if self.test == "about" and not self.tolerance:
             raise ValueError("the test about needs an 'effect' and a 'tolerance'")
-        if self.tolerance and self.tolerance >= abs(self.effect or 0):
+        if self.test == "about" and self.tolerance >= abs(self.effect or 0):
             raise ValueError("'tolerance' needs an 'effect' that is larger. Around 0, use the test within")
+        if self.tolerance and self.effect is None:
+            raise ValueError("'tolerance' needs an 'effect'")
+        if self.technique and self.test != "within":
+            raise ValueError("'technique' is for the test within only")
         if self.effect is not None and self.onset:
             raise ValueError(f"the test {self.test} has no size, so it takes no 'effect'")
         if self.effect is not None and self.is_directional and self.effect * self.sign <= 0:
@@ -80,6 +100,11 @@ class Claim(Contrast):
         return self.test in ("worse", "better")
 
     @property
+    def validates(self) -> bool:
+        """Whether it tests a validation loss."""
+        return self.metric in ("val_loss", "nats") and not self.onset
+
+    @property
     def sign(self) -> float:
         """That of the claimed effect, or 0 if it claims none."""
         if self.is_directional:
@@ -87,11 +112,16 @@ class Claim(Contrast):
         return math.copysign(1, self.effect) if self.effect and self.test != "within" else 0
 
     @property
+    def leeway(self) -> float:
+        """The tolerance of the published value."""
+        return self.tolerance or NOISE[self.unit]
+
+    @property
     def band(self) -> tuple[float, float] | None:
         """The values that have the claimed size."""
         if self.test == "within" and self.margin:
             return -self.margin, self.margin
-        return (self.effect - self.tolerance, self.effect + self.tolerance) if self.effect else None
+        return (self.effect - self.leeway, self.effect + self.leeway) if self.effect else None
 
     @property
     def region(self) -> tuple[float, float]:
@@ -99,6 +129,17 @@ class Claim(Contrast):
         if self.test in ("about", "within") and self.band:
             return self.band
         return (-math.inf, 0) if self.test == "worse" else (-(self.margin or 0), math.inf)
+
+    @property
+    def trivial(self) -> tuple[float, float]:
+        """The values that are too small to matter."""
+        return -NOISE[self.unit], NOISE[self.unit]
+
+    @property
+    def tenable(self) -> tuple[float, float]:
+        """The values that do not contradict it."""
+        limits = (*self.region, *(self.band or ()), *(self.trivial if self.is_directional else ()))
+        return min(limits), max(limits)
 
     @property
     def rule(self) -> str:
@@ -151,7 +192,7 @@ def obstacles(
         sound = [pair for pair in pairs if not any(each.diverged_by(_step(each, at)) for each in pair)]
         if claim.metric == "accuracy":
             yield from _score_obstacles(sound, at, claim.task, scored_at)
-        elif claim.metric != "loss" and not claim.onset:
+        elif claim.validates:
             yield from _validation_obstacles(sound, at)
 
 

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from repro import console
 from repro.config.compose import given
 from repro.config.schema import Config
 from repro.config.sources import find
@@ -15,6 +16,7 @@ from repro.parsing import parse, setting_key
 from repro.quantities import resolve
 from repro.start.decide import compose_start
 from repro.start.pretrained import origin_of
+from repro.studies.claims import Reference
 from repro.studies.definition import Arm, Registration, Scale, Study, check_places, load_scale, load_study
 from repro.studies.lineage import Lineage, describe_setting, mix_digest
 from repro.studies.stored import Result
@@ -37,6 +39,8 @@ class Design:
     """All the studies of that registration."""
     tasks: frozenset[str] = frozenset()
     """What its checkpoints are scored on. If none are named, whatever scores are stored count."""
+    techniques: dict[Reference, "Design"] = field(default_factory=dict)
+    """For each technique that its claims name, a design that has just the claim which tests it."""
 
     @property
     def end(self) -> float:
@@ -99,8 +103,8 @@ def compose_designs(
     # Studies share arms, and Hydra takes a tenth of a second for each.
     composer = functools.cache(lambda lines: compose_start(lines, config_dirs)[0])
     digest_of = functools.cache(lambda data: mix_digest(load_mix(data.mix, data.tokenizer)))
-    designs = []
-    for study in studies:
+
+    def compose(study: Study) -> Design:
         check_places(study, scale, config_dirs)
         arms: dict[str, Lineage] = {}
         for name, arm in study.arms.items():
@@ -113,8 +117,22 @@ def compose_designs(
             raise UserError(
                 f"the arms of {study.name} differ in backend or layout. Set those for all arms alike."
             )
-        designs.append(Design(study, scale, arms))
-    return designs
+        named = dict.fromkeys(claim.technique for claim in study.claims if claim.technique)
+        techniques = {each: compose(_study_of(each, study, config_dirs)) for each in named}
+        return Design(study, scale, arms, techniques=techniques)
+
+    return [compose(study) for study in studies]
+
+
+def _study_of(reference: Reference, named_in: Study, config_dirs: Sequence[Path]) -> Study:
+    study = load_study(reference.study, config_dirs)
+    if reference.claim > len(study.claims):
+        raise UserError(
+            f"{named_in.name} names {reference} as a technique, but that study has "
+            f"{console.plural(len(study.claims), 'claim')}."
+        )
+    claim = study.claims[reference.claim - 1]
+    return study.only(claim.arms).replace(claims=(claim.replace(technique=None),))
 
 
 def registered_designs(
@@ -130,10 +148,16 @@ def registered_designs(
     whole = (load_study(name, config_dirs) for name in chosen)
     studies = [study.only(chosen[study.name].arms or study.arms) for study in whole]
     scale, first = load_scale(registration.scale, config_dirs), registration.first_seed
+
+    def on_fresh_seeds(design: Design, seeds: int) -> Design:
+        own = registration.studies.get(design.study.name)
+        seeds = own.seeds if own else seeds
+        techniques = {name: on_fresh_seeds(each, seeds) for name, each in design.techniques.items()}
+        return replace(design, seeds=range(first, first + seeds), techniques=techniques)
+
     return [
         replace(
-            each,
-            seeds=range(first, first + chosen[each.study.name].seeds),
+            on_fresh_seeds(each, chosen[each.study.name].seeds),
             registration=registration.name,
             registered_with=frozenset(registration.studies),
         )

@@ -14,7 +14,8 @@ from repro.studies.lineage import measuring, with_seed
 from repro.studies.stored import Results
 
 _FILE = "registered.json"
-_WORDING = {"says", "paper", "headline"}
+_OPEN_TO_CHANGE = {"says", "paper", "headline", "technique"}
+"""Keys of a claim that are wording, or can only withdraw a verdict in its favour."""
 
 
 class _Terms(Frozen):
@@ -31,7 +32,7 @@ class _Terms(Frozen):
     def of(cls, design: Design) -> "_Terms":
         assert design.seeds
         study, arms = design.study, design.arms
-        claims = [each.model_dump(exclude_defaults=True, exclude=_WORDING) for each in study.claims]
+        claims = [each.model_dump(exclude_defaults=True, exclude=_OPEN_TO_CHANGE) for each in study.claims]
         measured = {name: measuring(arm.config) for name, arm in arms.items()}
         scored = [study.evaluate_at, design.scale.suite] if study.evaluate_at else None
         return cls(

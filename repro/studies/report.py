@@ -1,14 +1,14 @@
 """A study's results under one backend and layout: its verdicts as table cells, and its figure."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from repro import console
 from repro.analysis.render.tables import MISSING
 from repro.evaluation.tasks.suite import load_suite
 from repro.models.counts import parameters
-from repro.studies.claims import Claim, Seeds
+from repro.studies.claims import Claim, Reference, Seeds
 from repro.studies.definition import FRESH_SEEDS
 from repro.studies.design import Design
 from repro.studies.figures.content import study_figure
@@ -18,6 +18,8 @@ from repro.studies.stored import Result, Results
 from repro.studies.verdicts import Judgement, judge
 from repro.tables import Table, printable
 
+_IN_BF16 = "validated in BF16:"
+
 
 @dataclass(frozen=True)
 class StudyReport:
@@ -26,6 +28,7 @@ class StudyReport:
     arms: dict[str, Seeds]
     asked_for: int | None = None
     """The seeds of the command line. If one of them failed, the others give no verdict."""
+    techniques: dict[Reference, "StudyReport"] = field(default_factory=dict)
 
     @classmethod
     def of(cls, design: Design, stored: Results, setting: str, asked_for: int | None = None) -> "StudyReport":
@@ -36,7 +39,19 @@ class StudyReport:
             name: {seed: design.view(found) for seed in seeds if (found := stored.get(arm, seed, setting))}
             for name, arm in design.arms.items()
         }
-        return cls(design, setting, arms, asked_for)
+        techniques = {
+            name: cls.of(each, stored, setting if each.setting == design.setting else each.setting)
+            for name, each in design.techniques.items()
+        }
+        return cls(design, setting, arms, asked_for, techniques)
+
+    def validated_in_bf16(self) -> "StudyReport":
+        arms: dict[str, Seeds] = {
+            name: {seed: result.validated_in_bf16() for seed, result in seeds.items()}
+            for name, seeds in self.arms.items()
+        }
+        techniques = {name: each.validated_in_bf16() for name, each in self.techniques.items()}
+        return replace(self, arms=arms, techniques=techniques)
 
     @cached_property
     def fresh_runs_left(self) -> int:
@@ -47,7 +62,11 @@ class StudyReport:
     @cached_property
     def findings(self) -> list[tuple[Claim, Judgement]]:
         """Each claim by itself, with no correction for their number."""
-        return [(claim, self._judge(claim)) for claim in self.design.study.claims]
+        other = self.validated_in_bf16()
+        return [
+            (claim, replace(self._judge(claim), in_bf16=other._judge(claim) if claim.validates else None))
+            for claim in self.design.study.claims
+        ]
 
     def _judge(self, claim: Claim) -> Judgement:
         study, scale = self.design.study, self.design.scale
@@ -57,7 +76,10 @@ class StudyReport:
             return Judgement("unresolved", "its two arms are the same run")
         seeds = self.design.seeds or range(max(study.seeds_at(scale), self.asked_for or 0))
         planned = {"planned_seeds": len(seeds), "first_seed": seeds.start}
-        found = judge(claim, self.arms, **planned, end=self.design.end, scored_at=study.evaluate_at)
+        technique = self.techniques[claim.technique].findings[0][1] if claim.technique else None
+        found = judge(
+            claim, self.arms, **planned, end=self.design.end, scored_at=study.evaluate_at, technique=technique
+        )
         if found.verdict == "not run" and claim.task and claim.task not in load_suite(scale.suite).tasks:
             return Judgement("untestable at this scale", f"its suite lacks {claim.task}")
         return found
@@ -123,6 +145,8 @@ def measured(claim: Claim, finding: Judgement) -> tuple[str, str]:
     ours = MISSING if finding.estimate is None else f"{finding.estimate:+.{digits}f}{unit}"
     if interval := finding.interval:
         ours += f" ({interval.low:+.{digits}f} to {interval.high:+.{digits}f})"
+    if finding.dissent:
+        ours += f"; {_IN_BF16} {measured(claim, finding.dissent)[0]}"
     return ours, MISSING if finding.detectable is None else f"{finding.detectable:.{digits}f}{unit}"
 
 
@@ -132,4 +156,6 @@ def compared(finding: Judgement) -> tuple[str, str]:
 
 
 def verdict(finding: Judgement) -> str:
-    return finding.verdict + (f" ({finding.note})" if finding.note else "")
+    note = f" ({finding.note})" if finding.note else ""
+    other = finding.dissent and f"; {_IN_BF16} {finding.dissent.verdict.removesuffix(' at this scale')}"
+    return finding.verdict + note + (other or "")

@@ -90,6 +90,9 @@ class Result(Frozen):
     def diverged_by(self, step: int) -> bool:
         return self.status == "diverged" and self.step <= step
 
+    def validated_in_bf16(self) -> "Result":
+        return self.replace(validation=self.validation_bf16)
+
     def continues(self, earlier: "Result") -> bool:
         """Whether it is that run, or that run taken further."""
         # An unfinished run's last point may stand for part of a hundredth.

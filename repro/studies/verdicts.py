@@ -23,6 +23,7 @@ ClaimVerdict = Literal[
     "direction only at this scale",
     "smaller or absent at this scale",
     "contradicted at this scale",
+    "uninformative at this scale",
     "unresolved",
     "not run",
     "untestable at this scale",
@@ -48,6 +49,15 @@ class Judgement:
     size: RelativeSize | None = None
     tested: tuple[float, ...] = ()
     """Each seed's difference, if the verdict rests on their interval."""
+    vacuous: str = ""
+    """Why passing the test would show nothing."""
+    in_bf16: "Judgement | None" = None
+    """For a validation loss, the same with a BF16 forward pass at validation."""
+
+    @property
+    def dissent(self) -> "Judgement | None":
+        """What validating in BF16 gives, if that is another verdict."""
+        return self.in_bf16 if self.in_bf16 and self.in_bf16.verdict != self.verdict else None
 
 
 def judge(
@@ -58,10 +68,12 @@ def judge(
     first_seed: int = 0,
     end: float = 1.0,
     scored_at: Sequence[float] = (),
+    technique: Judgement | None = None,
 ) -> Judgement:
     """Uses every seed there is, and gives no verdict before the planned ones are all in.
 
-    `scored_at` holds the points at which the study evaluates its arms.
+    `scored_at` holds the points at which the study evaluates its arms. `technique` is the finding on the
+    claim that this one names as its technique.
     """
     runs = runs_by_seed(claim, arms)
     if obstacle := next(obstacles(claim, list(runs.values()), end, scored_at), None):
@@ -92,14 +104,33 @@ def judge(
         return replace(measured, verdict=verdict, note=note)
     if not finite:
         return _judge_diverged(claim, measured, values)
-    return _at_level(claim, replace(measured, tested=values), LEVEL)
+    return _at_level(claim, replace(measured, tested=values, vacuous=_vacuous(claim, technique)), LEVEL)
+
+
+def _vacuous(claim: Claim, technique: Judgement | None) -> str:
+    """That a detail makes no difference says something only if the whole technique would fail that test."""
+    if technique is None:
+        return ""
+    if not technique.tested:
+        return f"{claim.technique} has not measured the technique itself"
+    has_effect = _outside(seed_interval(technique.tested), claim.region)
+    return "" if has_effect else f"{claim.technique} shows no such effect of the technique itself"
 
 
 def control_false_discoveries(findings: Sequence[tuple[Claim, Judgement]]) -> list[tuple[Claim, Judgement]]:
     """The findings of one table, after Benjamini and Hochberg's procedure on all the tests behind them.
 
-    If it rejects R of m hypotheses, those are just the ones that an interval at `LEVEL` * R / m excludes.
+    The table that validating in BF16 would give is corrected by itself.
     """
+    in_bf16 = _corrected([(claim, found.in_bf16 or found) for claim, found in findings])
+    return [
+        (claim, replace(found, in_bf16=found.in_bf16 and other))
+        for (claim, found), (_, other) in zip(_corrected(findings), in_bf16, strict=True)
+    ]
+
+
+def _corrected(findings: Sequence[tuple[Claim, Judgement]]) -> list[tuple[Claim, Judgement]]:
+    """If it rejects R of m hypotheses, those are just what an interval at `LEVEL` * R / m excludes."""
     from scipy.stats import false_discovery_control  # here, since it is slow to import
 
     tests = [p for claim, found in findings if found.tested for p in _p_values(claim, found.tested)]
@@ -119,7 +150,8 @@ def control_false_discoveries(findings: Sequence[tuple[Claim, Judgement]]) -> li
 def _p_values(claim: Claim, values: Sequence[float]) -> list[float]:
     """Two-sided, against the nearest limit of each question. Questions that share that limit count once."""
     mean, error = fmean(values), stdev(values) / math.sqrt(len(values))
-    questions = filter(None, (claim.region, claim.band, (0,) if claim.sign else None))
+    test = claim.region if claim.region[0] <= mean <= claim.region[1] else claim.tenable
+    questions = filter(None, (test, claim.band, (0,) if claim.sign else None))
     limits = {min(each, key=lambda limit: abs(limit - mean)) for each in questions}
     return [
         float(2 * stdtr(len(values) - 1, -abs(limit - mean) / error)) if error else float(limit == mean)
@@ -128,9 +160,14 @@ def _p_values(claim: Claim, values: Sequence[float]) -> list[float]:
 
 
 def _at_level(claim: Claim, measured: Judgement, level: float) -> Judgement:
-    found = _decide(claim, measured, seed_interval(measured.tested, level), seed_interval(measured.tested))
+    wide = seed_interval(measured.tested, level)
+    found = _decide(claim, measured, wide, seed_interval(measured.tested))
+    if found.vacuous and found.verdict != "contradicted at this scale":
+        return replace(found, verdict="uninformative at this scale", note=found.vacuous)
     if found.verdict != "unresolved":
         return replace(found, note="")
+    if found.size == "consistent" and (claim.is_directional or _outside(wide, claim.region)):
+        return replace(found, note="within the tolerance of the published value")
     seeds = seeds_needed(claim, measured.tested, level)
     return replace(found, note=f"needs {f'about {seeds}' if seeds else f'over {SEED_COUNTS[-1]}'} seeds")
 
@@ -151,12 +188,14 @@ def _decide(claim: Claim, measured: Judgement, wide: Interval, plain: Interval) 
         else:
             size = "open"
     verdict: ClaimVerdict = "unresolved"
-    if _outside(wide, claim.region):
+    if _outside(wide, claim.tenable):
         verdict = "contradicted at this scale"
+    elif claim.is_directional and size == "smaller" and _inside(wide, claim.trivial):
+        verdict = "smaller or absent at this scale"
     elif _inside(wide, claim.region):
         differs = claim.is_directional and size not in (None, "consistent")
         verdict = "direction only at this scale" if differs else "reproduced at this scale"
-    elif claim.is_directional and size == "smaller":
+    elif claim.is_directional and (size == "smaller" or direction == "opposite"):
         verdict = "smaller or absent at this scale"
     return replace(measured, verdict=verdict, direction=direction, size=size)
 
@@ -208,8 +247,11 @@ def chance_to_settle(
 
     floor, ceiling = claim.region
     passes = np.maximum(above(floor) + below(ceiling) - 1, 0)
-    if claim.is_directional and claim.band:  # it is enough to rule out the published size
-        floor, ceiling = (claim.band[0], ceiling) if claim.sign > 0 else (floor, claim.band[1])
+    if not claim.is_directional:
+        floor, ceiling = claim.tenable
+    elif claim.band:  # it is enough to rule out the published size
+        low, high = claim.band
+        floor, ceiling = (max(floor, low), ceiling) if claim.sign > 0 else (floor, min(ceiling, high))
     return float(np.minimum(passes + below(floor) + above(ceiling), 1).mean())
 
 

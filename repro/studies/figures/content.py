@@ -163,7 +163,7 @@ class _Plot:
             self._colour(claim.arm),
             *effect_of(claim, self.arms, self.end),
             self._published(claim),
-            claim.tolerance,
+            claim.leeway,
         )
 
     def _published(self, claim: Claim) -> float | None:

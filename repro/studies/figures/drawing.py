@@ -176,6 +176,6 @@ def _draw_key(part: "SubFigure", figure: StudyFigure) -> None:
     }
     if any(effect.paper is not None for effect in figure.effects):
         key["Published"] = Line2D([], [], **_PAPER, ms=5, linestyle="")
-    if any(effect.tolerance for effect in figure.effects):
-        key['Range of "about"'] = Patch(color=INK, alpha=0.1, linewidth=0)
+    if any(effect.paper is not None and effect.tolerance for effect in figure.effects):
+        key["Its tolerance"] = Patch(color=INK, alpha=0.1, linewidth=0)
     part.legend(key.values(), key, loc="outside lower right", ncols=4, frameon=False, fontsize=8.5)

@@ -126,7 +126,7 @@ def effect_figures(rows: Sequence[ClaimRow]) -> dict[str, StudyFigure]:
             values, diverged = effect_of(claim, report.arms, report.design.end)
             ours = Effect(claim.says, "", unit, _COLOURS.get(outcome, MUTED), values, diverged)
             word = outcome.removesuffix(" at this scale")
-            effects.append(replace(ours, paper=claim.effect, tolerance=claim.tolerance, verdict=word))
+            effects.append(replace(ours, paper=claim.effect, tolerance=claim.leeway, verdict=word))
         backends = listed(report.setting.partition(",")[0] for _, report in found)
         size = size_of([report.design for _, report in found])
         title = f"The paper's effects on the loss beside ours at {size}"
