@@ -72,7 +72,7 @@ class Claim(Contrast):
     onset: Count | None = None
     """The tokens by which the paper had seen such runs diverge."""
     headline: bool = False
-    """The figure of the main findings shows it."""
+    """The summary figure shows it, even if it is no effect on the loss that the paper states."""
 
     @model_validator(mode="after")
     def _check_test(self) -> "Claim":

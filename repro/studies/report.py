@@ -128,10 +128,10 @@ def size_of(designs: Sequence[Design]) -> str:
     arms = [(arm, design.end) for design in designs for arm in design.arms.values()]
     sizes = [parameters(arm.config.model) for arm, _ in arms]
     tokens = [arm.tokens_at(end * arm.config.train.steps) for arm, end in arms]
-    return f"{_span(sizes)} parameters, {_span(tokens)} tokens"
+    return f"{span(sizes)} parameters, {span(tokens)} tokens"
 
 
-def _span(counts: Sequence[float]) -> str:
+def span(counts: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(map(console.count, (min(counts), max(counts)))))
 
 

@@ -11,6 +11,7 @@ from scipy import stats
 from repro.data.mix import load_mix
 from repro.models.counts import parameters, training_flops
 from repro.planning.forecast import make_forecast
+from repro.studies.claims import NOISE, Claim
 from repro.studies.definition import load_registration, load_scale, load_study, study_names
 from repro.studies.design import compose_designs
 from repro.studies.power import as_markdown, as_yaml, calculate
@@ -110,6 +111,21 @@ def test_the_gap_is_twice_as_large_at_the_papers_share_of_fp4(found):
 
 def test_validating_in_bf16_narrows_the_gap(found):
     assert fmean(found.gaps("figure2", "nvfp4", "fp8", "validation_bf16")) == near(-1.04)
+    at_decay, final, late = found.claim("figure2", 1), found.claim("figure2", 2), found.claim("figure7", 5)
+    assert [each.dissent.estimate for each in (at_decay, final, late)] == near([-0.59, -1.04, 0.01])
+
+
+def test_no_detail_of_a_technique_without_effect_counts_as_reproduced(found):
+    details = [row for row in found.rows.values() if row.claim.technique]
+    assert [row.finding.verdict for row in details] == ["uninformative at this scale"] * 7
+
+
+def test_quartet_ii_closes_as_much_of_the_gap_as_its_authors_found(found):
+    bf16, paper = (found.arms("gap_by_width")[name] for name in ("bf16", "nvfp4"))
+    quartet = found.arms("recipe_ranking")["quartet2"]
+    losses = ([arm[seed].validation.loss[-1] for arm in (bf16, paper, quartet)] for seed in bf16)
+    ratios = [(theirs - plain) / (papers - plain) for plain, papers, theirs in losses]
+    assert (fmean(ratios), *stats.ttest_1samp(ratios, 0).confidence_interval()) == near((0.72, 0.58, 0.86))
 
 
 def test_the_first_blocks_need_bf16_more_than_the_last(found):
@@ -172,8 +188,23 @@ def test_each_figure_plots_what_its_claims_test(generated):
         assert fmean(effect.values) == pytest.approx(row.finding.estimate, abs=1e-4)
         assert row.claim.effect in (None, effect.paper)
     figure4, figure7 = (generated.figures[f"figures/figure{n}_cpu.svg"] for n in (4, 7))
-    assert figure4.panels[1].bands[-1].label == "No stochastic rounding against The full recipe"
+    assert figure4.panels[1].title.endswith("Baseline: The full recipe")
+    assert figure4.panels[1].bands[-1].label == "No stochastic rounding"
     assert figure7.panels[1].marks == {80: "decay", 82: "switch", 99: "switch"}
+
+
+def test_each_panel_of_differences_has_one_baseline(generated, found):
+    figure = generated.figures["figures/figure7_cpu_fresh_seeds.svg"]
+    labels = {arm.label: name for name, arm in load_study("figure7").arms.items()}
+    assert len(figure.panels) == 3
+    for panel in figure.panels[1:]:
+        baseline = labels[panel.title.rpartition("Baseline: ")[2]]
+        for band in panel.bands:
+            gaps = found.gaps("figure7", labels[band.label], baseline)
+            assert band.points[-1][1] == pytest.approx(fmean(gaps), abs=1e-4)
+    for row in (row for row in generated.rows if row.finding.estimate is not None and not row.claim.minus):
+        (effect,) = (each for each in row.entry.figure.effects if each.label == row.claim.says)
+        assert effect.panel == f"Baseline: {row.study.arms[row.claim.against].label}"
 
 
 def test_a_figure_states_the_sizes_of_all_its_arms(generated):
@@ -184,7 +215,9 @@ def test_a_figure_states_the_sizes_of_all_its_arms(generated):
 
 
 @pytest.mark.slow
-def test_the_registration_is_what_the_power_calculation_gives():
+def test_the_registration_is_what_the_power_calculation_gave_under_its_rules(monkeypatch):
+    monkeypatch.setitem(NOISE, "%", 0)
+    monkeypatch.setattr(Claim, "tenable", Claim.region)
     steps, spreads = calculate(load_registration("fresh_seeds"), Results(ROOT / "results"))
     assert (ROOT / "conf/registration/fresh_seeds.yaml").read_text().endswith(f"{as_yaml(steps)}\n")
     assert as_markdown(steps, spreads) in (ROOT / "results/registration.md").read_text()
@@ -195,7 +228,7 @@ def test_each_effect_is_the_published_one():
     for study in map(load_study, study_names()):
         for claim in study.claims:
             if printed := re.fullmatch(r"(about )?([-+][\d.]+)%", claim.paper):
-                assert (claim.effect, bool(claim.tolerance)) == (float(printed[2]), bool(printed[1]))
+                assert (claim.effect, claim.leeway) == (float(printed[2]), 0.3)
                 assert claim.test != "no_worse_than", "a size has two sides"
 
 

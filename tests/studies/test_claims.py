@@ -101,6 +101,19 @@ ABOUT = {"test": "about", "effect": -1.5, "tolerance": 0.3}
         (0.03, 0.17, {"test": "worse"}, (OPEN, "open", None)),
         (-0.4, 1, {"test": "worse", "effect": -0.82}, (OPEN, "open", "open")),
         (0.83, 0.3, {"test": "worse", "effect": -0.18}, (NO, "opposite", None)),
+        # A published value is uncertain by 0.3, whether or not the claim says so.
+        (0.34, 0.18, {"test": "better", "effect": 0.56}, (YES, "same", "consistent")),
+        (0.07, 0.17, {"test": "better", "effect": 0.44}, (OPEN, "open", "open")),
+        (0.34, 0.1, {"test": "better", "effect": 0.56, "tolerance": 0.1}, (SIGN, "same", "smaller")),
+        (-1.17, 0.12, {"test": "no_worse_than", "margin": 1, "effect": -0.95}, (OPEN, "same", "consistent")),
+        (-1.4, 0.12, {"test": "no_worse_than", "margin": 1, "effect": -0.95}, (NO, "same", "larger")),
+        (-1.17, 0.12, {"test": "no_worse_than", "margin": 1}, (NO, None, None)),
+        # An effect below 0.3 neither contradicts a claim nor gives it its direction.
+        (0.06, 0.05, {"test": "worse"}, (ABSENT, "opposite", None)),
+        (0.4, 0.15, {"test": "worse"}, (ABSENT, "opposite", None)),
+        (0.4, 0.05, {"test": "worse"}, (NO, "opposite", None)),
+        (-0.4, 0.05, {"test": "better"}, (NO, "opposite", None)),
+        (0.02, 0.01, {"test": "better", "effect": 0.9}, (ABSENT, "same", "smaller")),
         (0.58, 0.2, {"test": "within", "margin": 0.3}, (NO, None, "larger")),
         (0.05, 0.2, {"test": "within", "margin": 0.3, "effect": 0.06}, (YES, None, "consistent")),
     ],
@@ -124,7 +137,7 @@ def test_a_correction_never_turns_another_size_into_the_papers():
     fields = {"test": "worse", "effect": -3}
     nulls = [(claim(test="worse"), finding(around(0, 1), test="worse"))] * 8
     (_, found), *_ = control_false_discoveries(
-        [(claim(**fields), finding(around(-4.1, 1), **fields)), *nulls]
+        [(claim(**fields), finding(around(-4.4, 1), **fields)), *nulls]
     )
     assert (found.verdict, found.size) == (SIGN, "open")
 
@@ -133,7 +146,12 @@ def test_a_correction_never_turns_another_size_into_the_papers():
     ("fields", "settles"),
     [
         ({"test": "worse"}, lambda low, high: (high < 0) | (low > 0)),
-        ({"test": "worse", "effect": -0.5}, lambda low, high: (high < 0) | (low > -0.5)),
+        ({"test": "worse", "effect": -0.5}, lambda low, high: (high < 0) | (low > -0.2)),
+        ({"test": "worse", "effect": -0.1}, lambda low, high: (high < 0) | (low > 0)),
+        (
+            {"test": "no_worse_than", "margin": 0.1, "effect": -0.1},
+            lambda low, high: (low > -0.1) | (high < -0.4),
+        ),
         ({"test": "within", "margin": 0.4}, lambda low, high: (abs(low) > 0.4) == (abs(high) > 0.4)),
     ],
 )
@@ -145,7 +163,7 @@ def test_the_chance_of_a_verdict_is_that_of_a_simulation(fields, settles):
 
 
 def test_an_open_claim_says_how_many_seeds_it_needs():
-    found = finding(around(-0.25, 1), test="worse", effect=-0.5)
+    found = finding(around(-0.25, 1), test="worse", effect=-0.8)
     seeds, spread = int(found.note.split()[2]), np.std(found.tested, ddof=1)
     random = np.random.default_rng(0)
     draws = random.normal(random.normal(-0.25, spread / 5**0.5, (10_000, 1)), spread, (10_000, seeds))
@@ -160,13 +178,19 @@ def test_an_open_claim_says_how_many_seeds_it_needs():
     [
         ({"test": "about", "effect": -1}, "needs an 'effect' and a 'tolerance'"),
         ({"test": "worse", "effect": 0.5}, "needs an 'effect' below 0"),
-        ({"test": "worse", "effect": -0.2, "tolerance": 0.3}, "that is larger"),
+        ({"test": "about", "effect": -0.2, "tolerance": 0.3}, "that is larger"),
+        ({"test": "worse", "tolerance": 0.3}, "needs an 'effect'"),
+        ({"test": "worse", "technique": {"study": "figure4", "claim": 3}}, "for the test within"),
         ({"test": "stable", "onset": "1T", "effect": 1}, "has no size"),
     ],
 )
 def test_an_effect_that_cannot_be_judged_is_refused(fields, message):
     with pytest.raises(UserError, match=message):
         claim(**fields)
+
+
+def test_more_seeds_are_not_asked_for_where_the_published_value_is_the_limit():
+    assert finding(around(0.04, 0.07), test="worse", effect=-0.11).note.startswith("within the tolerance")
 
 
 def test_one_seed_or_a_missing_seed_gives_a_value_but_no_verdict():

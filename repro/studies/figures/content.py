@@ -27,8 +27,7 @@ def study_figure(
     if study.metric == "accuracy":
         panels = plot.accuracies()
     else:
-        metrics = dict.fromkeys(claim.metric for claim in claims if claim.metric != "accuracy")
-        gaps = (plot.gaps([claim for claim in claims if claim.metric == each]) for each in metrics)
+        gaps = (plot.gaps(*key, names) for key, names in _by_baseline(study, claims).items())
         panels = [plot.losses(), *(panel for panel in gaps if panel.bands)]
     return StudyFigure(title, caption, panels, [plot.effect(claim) for claim in claims])
 
@@ -41,6 +40,28 @@ def _shown(study: Study) -> list[Claim]:
         for name, against in study.pairs.items()
         if name not in tested
     ]
+
+
+def _by_baseline(study: Study, claims: Sequence[Claim]) -> dict[tuple[Metric, str], list[str]]:
+    """For each baseline of a claim, the arms that the claims or the study measure against it."""
+    found: dict[tuple[Metric, str], set[str]] = {}
+    for claim in (claim for claim in claims if claim.metric != "accuracy"):
+        for gap in claim.gaps:
+            paired = (name for name, against in study.pairs.items() if against == gap.against)
+            found.setdefault((claim.metric, gap.against), set(paired)).add(gap.arm)
+    return {key: [name for name in study.arms if name in names] for key, names in found.items()}
+
+
+def baseline_of(claim: Claim, study: Study) -> str:
+    """In words, as a panel's title."""
+    if claim.minus:
+        return f"Baseline: the gap of {_words(claim.minus, study)}"
+    return f"Baseline: {study.arms[claim.against].label}"
+
+
+def _words(gap: Contrast, study: Study) -> str:
+    at = f" at {100 * gap.at:g}%" if gap.at else ""
+    return f'"{study.arms[gap.arm].label}" to "{study.arms[gap.against].label}"{at}'
 
 
 def effect_of(claim: Claim, arms: Mapping[str, Seeds], end: float) -> tuple[list[float], int]:
@@ -99,9 +120,8 @@ class _Plot:
         title = MEASURES[self.study.metric].capitalize()
         return Panel(title, True, self._by_arm(curve, self.arms), self._marks(self.arms, _tokens))
 
-    def gaps(self, claims: Sequence[Claim]) -> Panel:
-        """Of claims that share a metric. Arms of different lengths have no gap on the way."""
-        metric = claims[0].metric
+    def gaps(self, metric: Metric, against: str, names: Sequence[str]) -> Panel:
+        """Arms of different lengths have no gap on the way."""
 
         def curve(result: Result, baseline: Result) -> Points:
             theirs = self._curve(baseline, metric)
@@ -113,16 +133,16 @@ class _Plot:
             }
 
         bands, drawn = [], [self.study.baseline]
-        for name, against in dict.fromkeys((gap.arm, gap.against) for claim in claims for gap in claim.gaps):
+        for name in names:
             ours, theirs = self.arms[name], self.arms[against]
             if points := _spans([curve(ours[seed], theirs[seed]) for seed in ours if seed in theirs]):
                 is_published = self.study.pairs.get(name) == against and metric == self.study.metric
                 published = self.study.arms[name].paper_curve if is_published else {}
                 paper = [(round(100 * at, 4), value) for at, value in published.items()]
-                label = f"{self._label(name)} against {self._label(against)}"
-                bands.append(Band(label, self._colour(name), points, paper))
+                bands.append(Band(self._label(name), self._colour(name), points, paper))
                 drawn.append(name)
-        title = f"Difference in {MEASURES[metric]}, {claims[0].unit.strip()}"
+        unit = "nats" if metric == "nats" else "%"
+        title = f"Difference in {MEASURES[metric]}, {unit}\nBaseline: {self._label(against)}"
         return Panel(title, False, bands, self._marks(drawn, _share))
 
     def accuracies(self) -> list[Panel]:
@@ -151,15 +171,14 @@ class _Plot:
         ]
 
     def effect(self, claim: Claim) -> Effect:
-        def words(gap: Contrast) -> str:
-            at = f" at {100 * gap.at:g}%" if gap.at else ""
-            return f"{self._label(gap.arm)} against {self._label(gap.against)}{at}"
-
-        tested = f"{', minus '.join(map(words, claim.gaps))}; {claim.task or MEASURES[claim.metric]}"
+        at = f" at {100 * claim.at:g}%" if claim.at else ""
+        tested = f"The gap of {_words(claim, self.study)}" if claim.minus else self._label(claim.arm) + at
+        measure = claim.task or MEASURES[claim.metric]
         return Effect(
             claim.says or self._label(claim.arm),
-            tested,
+            baseline_of(claim, self.study),
             claim.unit.strip(),
+            f"{tested}; {measure}" if claim.says else measure.capitalize(),
             self._colour(claim.arm),
             *effect_of(claim, self.arms, self.end),
             self._published(claim),

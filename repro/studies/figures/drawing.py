@@ -1,5 +1,6 @@
-"""A figure as plain data, and its drawing: panels of curves above rows of effects."""
+"""A figure as plain data, and its drawing: panels of curves above panels of effects."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -42,12 +43,14 @@ class Panel:
 
 @dataclass(frozen=True)
 class Effect:
-    """One row. Without a colour, it is a heading for the rows below."""
+    """One row of a panel of differences."""
 
     label: str
-    detail: str
+    panel: str
+    """That panel's title. It names the baseline, which all its rows share."""
     unit: str
-    colour: str = ""
+    detail: str = ""
+    colour: str = COLOURS[0]
     values: list[float] = field(default_factory=list)
     diverged: int = 0
     paper: float | None = None
@@ -56,7 +59,7 @@ class Effect:
 
     @property
     def lines(self) -> list[str]:
-        lack = " (no value)" if self.colour and not self.values else ""
+        lack = "" if self.values else " (no value)"
         label = self.label + (f" ({self.diverged} diverged)" if self.diverged else lack)
         return [line for text in (label, self.detail) for line in textwrap.wrap(printable(text), 72)]
 
@@ -80,34 +83,35 @@ def draw(figure: StudyFigure) -> str:
     import matplotlib
     from matplotlib.figure import Figure
 
-    groups: dict[str, list[Effect]] = {}
-    for effect in figure.effects:
-        groups.setdefault(effect.unit, []).append(effect)
-    heights = [
-        0.75 + len(rows) * (0.07 + 0.14 * max(len(row.lines) for row in rows)) for rows in groups.values()
-    ]
-    curves = [2.9 + 0.18 * max(len(panel.bands) for panel in figure.panels)] if figure.panels else []
+    groups: dict[tuple[str, str], list[Effect]] = {}
+    for effect in sorted(figure.effects, key=lambda each: each.unit):
+        groups.setdefault((effect.unit, effect.panel), []).append(effect)
+    sizes = [len(rows) * (0.1 + 0.14 * max(len(row.lines) for row in rows)) for rows in groups.values()]
+    effects = sum(sizes) + 0.42 * len(groups) + 0.4 * len({unit for unit, _ in groups}) + 0.3
+    across = math.ceil(len(figure.panels) / (math.ceil(len(figure.panels) / 3) or 1)) or 1
+    lines = [figure.panels[first : first + across] for first in range(0, len(figure.panels), across)]
+    curves = [2.9 + 0.18 * max(len(panel.bands) for panel in line) for line in lines]
     title, caption = textwrap.wrap(printable(figure.title), 90), textwrap.wrap(printable(figure.caption), 150)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9.5}):
-        page = Figure(figsize=(10, 0.55 + 0.2 * len(title) + 0.15 * len(caption) + sum(curves + heights)))
-        page.set_layout_engine("constrained", w_pad=0.12)  # a reader's font may be wider than ours
+        page = Figure(figsize=(10, 0.25 + 0.2 * len(title) + 0.15 * len(caption) + sum(curves) + effects))
+        page.set_layout_engine("constrained", w_pad=0.12, hspace=0)  # a reader's font may be wider than ours
         page.suptitle("\n".join(title), x=0.008, ha="left", fontsize=12, weight="bold", color=INK)
         page.supxlabel("\n".join(caption), x=0.008, ha="left", fontsize=8.5, color=MUTED)
-        parts = page.subfigures(len(curves) + 1, squeeze=False, height_ratios=[*curves, sum(heights) + 0.3])
-        if figure.panels:
-            row = parts[0, 0].subplots(1, len(figure.panels), squeeze=False)[0]
-            for axes, panel in zip(row, figure.panels, strict=True):
+        *above, below = page.subfigures(len(lines) + 1, squeeze=False, height_ratios=[*curves, effects])[:, 0]
+        for part, line in zip(above, lines, strict=True):
+            for axes, panel in zip(part.subplots(1, len(line), squeeze=False)[0], line, strict=True):
                 _draw_panel(axes, panel)
-        sizes = [len(rows) for rows in groups.values()]
-        column = parts[-1, 0].subplots(len(groups), squeeze=False, height_ratios=sizes)[:, 0]
+        column = below.subplots(len(groups), squeeze=False, height_ratios=sizes)[:, 0]
+        lowest = {unit: axes for (unit, _), axes in zip(groups, column, strict=True)}
         for axes, rows in zip(column, groups.values(), strict=True):
-            _draw_effects(axes, rows)
-        _draw_key(parts[-1, 0], figure)
+            _draw_effects(axes, rows, lowest[rows[0].unit])
+        _draw_key(below, figure)
         return as_svg(page, identifier=figure.digest)
 
 
 def _style(axes: "Axes", title: str) -> None:
-    axes.set_title(printable(title), loc="left", fontsize=9.5, color=INK)
+    lines = (textwrap.fill(printable(line), 40) for line in title.split("\n"))
+    axes.set_title("\n".join(lines) or " ", loc="left", fontsize=9.5, color=INK)
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0, labelcolor=MUTED)
     axes.set_axisbelow(True)
@@ -140,12 +144,21 @@ def _draw_panel(axes: "Axes", panel: Panel) -> None:
         axes.legend(loc="upper left", bbox_to_anchor=(0, -0.2), frameon=False, fontsize=8, borderaxespad=0)
 
 
-def _draw_effects(axes: "Axes", effects: Sequence[Effect]) -> None:
-    _style(axes, f"Difference, {effects[0].unit}. Negative is worse")
+def _draw_effects(axes: "Axes", effects: Sequence[Effect], lowest: "Axes") -> None:
+    """The panels of one unit share the scale of the lowest."""
+    _style(axes, " ")  # keeps the room for a heading that starts at the edge of the page
+    place: Any = {"xycoords": ("subfigure fraction", "axes fraction"), "textcoords": "offset points"}
+    heading = printable(effects[0].panel)
+    axes.annotate(heading, (0.008, 1), (0, 5), **place, size=9, weight="bold", color=INK, in_layout=False)
+    if axes is lowest:
+        axes.set_xlabel(f"Difference, {effects[0].unit}. Negative is worse", color=MUTED, fontsize=8.5)
+    else:
+        axes.sharex(lowest)
+        axes.tick_params(labelbottom=False)
     axes.grid(axis="x", color=_GRID)
     axes.axvline(0, color=MUTED, linewidth=1)
     for row, effect in enumerate(effects):
-        values, colour = effect.values, effect.colour or INK
+        values, colour = effect.values, effect.colour
         if values:
             axes.plot(values, [row] * len(values), "o", color=colour, alpha=0.45, ms=4, mew=0)
         if len(values) > 1 and not effect.diverged:
@@ -163,7 +176,7 @@ def _draw_effects(axes: "Axes", effects: Sequence[Effect]) -> None:
     axes.set_yticks(range(len(effects)), ["\n".join(effect.lines) for effect in effects], fontsize=8.5)
     axes.set_ylim(len(effects) - 0.5, -0.5)
     for label, effect in zip(axes.get_yticklabels(), effects, strict=True):
-        label.set(color=effect.colour or INK, weight="normal" if effect.colour else "bold")
+        label.set_color(effect.colour)
 
 
 def _draw_key(part: "SubFigure", figure: StudyFigure) -> None:

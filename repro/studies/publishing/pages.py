@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from repro import console
 from repro.studies.claims import Claim, Claimant
 from repro.studies.definition import Registration, Study
-from repro.studies.figures.content import effect_of
+from repro.studies.figures.content import baseline_of, effect_of
 from repro.studies.figures.drawing import COLOURS, MUTED, Effect, StudyFigure
 from repro.studies.report import StudyReport, compared, listed, measured, size_of, verdict
 from repro.studies.verdicts import ClaimVerdict, Judgement, control_false_discoveries
@@ -30,6 +30,10 @@ _COLOURS: dict[ClaimVerdict, str] = {
     "contradicted at this scale": COLOURS[1],
 }
 _UNTESTABLE = "Claims that a scale cannot test"
+_FINDINGS = """\
+These are differences in the final validation loss, on fresh seeds. Those that were not registered were chosen
+after their runs, and have no verdict."""
+_FINDINGS_HEADER = ("Arm", "Against", "Ours (95% interval)", "Validated in BF16", "Seeds", "Registered")
 _INTRODUCTION = """\
 # The table of claims
 
@@ -40,6 +44,7 @@ test did worse. "Direction" and "Size" compare our effect with the published one
 95% intervals, but the verdicts are corrected to keep false discoveries at 5%. The manual explains each
 verdict, in `docs/studies.md`. The claims overlap and differ in importance, so a count of verdicts is no
 score. A heading names the paper's model, and the last table gives the sizes that were really trained.
+Validation uses each arm's quantized forward pass. Where a BF16 one changes a verdict, the row gives both.
 
 `repro study NAME` judges one study and redraws its figure. `repro study NAME --retrain NUMBER` trains one
 seed of a claim again, and shows it beside the stored result. For a row with fresh seeds, add `--registered`
@@ -120,17 +125,17 @@ def effect_figures(rows: Sequence[ClaimRow]) -> dict[str, StudyFigure]:
         effects: list[Effect] = []
         for row, report in found:
             claim, unit, outcome = row.claim, row.claim.unit.strip(), row.finding.verdict
-            status = "Registered" if row.registration else "Exploratory"
-            heading = Effect(row.study.heading, "", unit, verdict=status)
-            effects += [] if heading in effects else [heading]
+            status = "" if row.registration else " (exploratory)"
+            panel = f"{row.study.heading}{status}. {baseline_of(claim, row.study)}"
             values, diverged = effect_of(claim, report.arms, report.design.end)
-            ours = Effect(claim.says, "", unit, _COLOURS.get(outcome, MUTED), values, diverged)
-            word = outcome.removesuffix(" at this scale")
+            ours = Effect(claim.says, panel, unit, "", _COLOURS.get(outcome, MUTED), values, diverged)
+            word = outcome.removesuffix(" at this scale") + "*" * bool(row.finding.dissent)
             effects.append(replace(ours, paper=claim.effect, tolerance=claim.leeway, verdict=word))
         backends = listed(report.setting.partition(",")[0] for _, report in found)
         size = size_of([report.design for _, report in found])
         title = f"The paper's effects on the loss beside ours at {size}"
         caption = f"Scale {scale}, {backends}. Each heading names the paper's model, which ours stands for."
+        caption += " A star marks a verdict that validating in BF16 would change."
         figures[f"{FIGURES}/effects_{scale}.svg"] = StudyFigure(title, caption, [], effects)
     return figures
 
@@ -140,12 +145,17 @@ def claims_page(
     entries: Sequence[StudyEntry],
     registrations: Sequence[Registration],
     figure_files: Iterable[str],
+    findings: Sequence[Sequence[str]],
 ) -> str:
     parts = [_INTRODUCTION]
     if any(row.registration for row in rows):
         parts.append("A verdict without fresh seeds is exploratory: its test was not fixed before its runs.")
         parts += [_progress(each, entries) for each in registrations]
-    parts += [f"![The paper's effects beside ours]({file})" for file in figure_files]
+    if findings:
+        cells = ([*map(_text, row)] for row in findings)
+        parts += ["## The main findings", _FINDINGS, _markdown(_FINDINGS_HEADER, cells)]
+    pictures = [f"![The paper's effects beside ours]({file})" for file in figure_files]
+    parts += ["## The paper's effects beside ours", *pictures] if pictures else []
     sections: dict[str, list[ClaimRow]] = {title: [] for title in (*_SOURCES.values(), _UNTESTABLE)}
     begun = {row.study.name for row in rows if row.entry}
     for row in (row for row in rows if row.study.name in begun):

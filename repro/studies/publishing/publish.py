@@ -13,6 +13,7 @@ from repro.studies.definition import Registration, Study, study_names
 from repro.studies.design import Design, compose_designs, registered_designs
 from repro.studies.figures.drawing import StudyFigure, draw
 from repro.studies.publishing import pages
+from repro.studies.publishing.findings import Findings
 from repro.studies.publishing.pages import CLAIMS_PAGE, FIGURES, FIRST_SCALE, StudyEntry
 from repro.studies.report import StudyReport
 from repro.studies.stored import Results
@@ -62,7 +63,9 @@ def publication(folder: Path, config_dirs: Sequence[Path] = ()) -> Publication:
     entries, unused = _entries(studies, registrations, Results(folder), config_dirs)
     rows = pages.judged_rows(studies, entries)
     figures = pages.effect_figures(rows)
-    page = pages.claims_page(rows, entries, registrations, figures)
+    findings = Findings.of(folder, studies, [entry.report for entry in entries])
+    page = pages.claims_page(rows, entries, registrations, figures, findings.rows() if findings else ())
+    figures |= {f"{FIGURES}/findings.svg": findings.figure()} if findings else {}
     figures |= {each.figure_file: each.figure for each in entries if each.figure}
     return Publication(folder, rows, page, figures, unused)
 
