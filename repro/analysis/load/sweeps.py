@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from repro.analysis.load.lm_eval_output import read_lm_eval_output, results_files
+from repro.analysis.load.lm_eval_files import results_files
+from repro.analysis.load.lm_eval_output import read_lm_eval_output
 from repro.analysis.load.subjects import Subject
 from repro.runs.evals import failed_tasks, read_results, result_file
 
