@@ -123,7 +123,8 @@ def _curves(run: RunFolder, steps: int, last_step: int) -> tuple[LossCurve, Loss
     validation, validation_bf16 = {}, {}
     for row in read_metrics(run.metrics_file):
         if "loss" in row:
-            training[min(edges[bisect.bisect_left(edges, row["step"])], last_step)].append(row["loss"])
+            edge = edges[bisect.bisect_left(edges, min(row["step"], steps))]
+            training[min(edge, last_step)].append(row["loss"])
         if "val_loss" in row:
             validation[row["step"]] = [row["val_loss"]]
             validation_bf16[row["step"]] = [row.get("val_loss_bf16")]

@@ -125,15 +125,17 @@ def test_a_failed_task_is_kept(tmp_path):
 
 
 def test_files_that_tell_of_different_runs_are_named(tmp_path):
-    cut, longer, unfaithful, other = (ended_run(tmp_path / name) for name in "abcd")
+    cut, longer, unfaithful, other, shorter = (ended_run(tmp_path / name) for name in "abcde")
     cut.metrics_file.write_text("".join(cut.metrics_file.read_text().splitlines(keepends=True)[:-3]))
     longer.write_config(make_config(steps=200))
+    shorter.write_config(make_config(steps=50))
     stage = unfaithful.precision().stages[0].model_copy(update={"audit": "failed"})
     unfaithful.write_precision(PrecisionRecord(stages=(stage,)))
     fork = ended_run(tmp_path / "fork", seed=1, parent=Parent(path=str(other.path), step=50))
     for run, words in (
         (cut, "a/metrics.jsonl"),
         (longer, "b/config.yaml"),
+        (shorter, "e/config.yaml"),
         (unfaithful, "c/precision.json"),
         (fork, "holds another one"),
     ):
