@@ -117,21 +117,21 @@ def compose_designs(
             raise UserError(
                 f"the arms of {study.name} differ in backend or layout. Set those for all arms alike."
             )
-        named = dict.fromkeys(claim.technique for claim in study.claims if claim.technique)
-        techniques = {each: compose(_study_of(each, study, config_dirs)) for each in named}
+        named = {(claim.technique, claim.unit) for claim in study.claims if claim.technique}
+        techniques = {each: compose(_study_of(each, unit, config_dirs)) for each, unit in named}
         return Design(study, scale, arms, techniques=techniques)
 
     return [compose(study) for study in studies]
 
 
-def _study_of(reference: Reference, named_in: Study, config_dirs: Sequence[Path]) -> Study:
-    study = load_study(reference.study, config_dirs)
-    if reference.claim > len(study.claims):
-        raise UserError(
-            f"{named_in.name} names {reference} as a technique, but that study has "
-            f"{console.plural(len(study.claims), 'claim')}."
-        )
-    claim = study.claims[reference.claim - 1]
+def _study_of(technique: Reference, unit: str, config_dirs: Sequence[Path]) -> Study:
+    study = load_study(technique.study, config_dirs)
+    if technique.claim > len(study.claims):
+        count = console.plural(len(study.claims), "claim")
+        raise UserError(f"a 'technique' names {technique}, but that study has {count}.")
+    claim = study.claims[technique.claim - 1]
+    if claim.unit != unit:
+        raise UserError(f"a 'technique' names {technique}, which is not in {unit.strip()}. Name one that is.")
     return study.only(claim.arms).replace(claims=(claim.replace(technique=None),))
 
 

@@ -98,11 +98,15 @@ def test_a_registered_claim_takes_its_technique_from_the_registered_seeds(conf):
 
 
 @pytest.mark.parametrize(
-    ("technique", "message"),
-    [({"study": "whole", "claim": 2}, "that study has 1 claim"), ({"study": "hole", "claim": 1}, "'whole'")],
+    ("change", "message"),
+    [
+        ({"technique": {"study": "whole", "claim": 2}}, "that study has 1 claim"),
+        ({"technique": {"study": "hole", "claim": 1}}, "'whole'"),
+        ({"metric": "nats"}, "which is not in nats"),
+    ],
 )
-def test_a_technique_that_does_not_exist_is_refused(conf, capsys, technique, message):
-    write_conf(conf, SCALE, detail=DETAIL | {"claims": [DETAIL["claims"][0] | {"technique": technique}]})
+def test_a_technique_that_cannot_serve_is_refused(conf, capsys, change, message):
+    write_conf(conf, SCALE, detail=DETAIL | {"claims": [DETAIL["claims"][0] | change]})
     status, _, error = repro(capsys, "study", "detail", "scale=tiny", "--dry-run", "--config-dir", conf)
     assert (status, message in error) == (2, True), error
 

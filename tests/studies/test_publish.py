@@ -65,6 +65,8 @@ def test_the_table_follows_the_results_and_knows_when_it_is_stale(checkout, caps
     assert "results/figures/figure2_cpu.svg" in error
 
     assert repro(capsys, "claims")[0] == repro(capsys, "claims", "--check")[0] == 0
+    drawn = figure.stat().st_mtime_ns
+    assert (repro(capsys, "claims")[0], figure.stat().st_mtime_ns) == (0, drawn)
     assert rows(page, "ends about 1.5%") == [
         "| 2 | NVFP4 ends about 1.5% behind FP8 | about -1.5% | -1.5 ± 0.3% | -1.50% (-1.60 to -1.40) | same "
         "| consistent | reproduced at this scale | cpu, emulated, 5 seeds |"

@@ -29,16 +29,19 @@ class Publication:
     """Results that belong to no study."""
 
     def stale(self) -> list[str]:
-        def read(name: str) -> str:
-            path = self.folder / name
-            return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        page = [CLAIMS_PAGE] if self._read(CLAIMS_PAGE) != self.page else []
+        return [str(self.folder / name) for name in (*page, *self._stale_figures(), *self._left_over())]
 
-        page = [CLAIMS_PAGE] if read(CLAIMS_PAGE) != self.page else []
-        figures = [name for name, figure in self.figures.items() if figure.digest not in read(name)]
-        return [str(self.folder / name) for name in (*page, *figures, *self._left_over())]
+    def _read(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+    def _stale_figures(self) -> list[str]:
+        return [name for name, figure in self.figures.items() if figure.digest not in self._read(name)]
 
     def write(self) -> None:
-        drawn = {name: draw(figure) for name, figure in self.figures.items()}
+        """A figure is drawn only if its content has changed. Delete it to have it drawn in a new style."""
+        drawn = {name: draw(self.figures[name]) for name in self._stale_figures()}
         for name, content in (*drawn.items(), (CLAIMS_PAGE, self.page)):
             write_atomically(self.folder / name, content)
         for name in self._left_over():
