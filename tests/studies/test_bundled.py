@@ -98,15 +98,48 @@ def near(value):
 def test_the_findings_come_from_tiny_models_that_cannot_test_divergence(generated):
     assert {row.scale for row in generated.rows} == {"cpu"}
     sizes = {row.entry.report.size for row in generated.rows if row.claim.source == "paper"}
-    assert {size.split()[0] for size in sizes} == {"88.5k", "234k"}
+    assert {size.split()[0] for size in sizes} == {"88.5k", "234k", "1.61M"}
     assert all(row.finding.verdict.startswith("untestable") for row in generated.rows if row.claim.onset)
 
 
-def test_the_gap_is_twice_as_large_at_the_papers_share_of_fp4(found):
+def test_the_shallow_hybrids_gap_is_twice_as_large_at_the_papers_share_of_fp4(found):
     assert (found.fp4_share("figure2"), found.fp4_share("figure6")) == near((0.69, 0.85))
     assert found.claim("figure2", 2).estimate == near(-1.41)
     assert fmean(found.gaps("figure6", "nvfp4", "bf16")) == near(-2.53)
     assert found.claim("figure6", 1).size == "larger"
+
+
+def test_paper_depth_has_the_12bs_blocks_and_placement(found):
+    ours = found.arms("paper_depth")["nvfp4"][2000].config
+    theirs = compose_designs([load_study("figure2")], load_scale("paper"))[0].arms["nvfp4"].config
+    assert (ours.model.pattern, ours.bf16_blocks) == (theirs.model.pattern, theirs.bf16_blocks)
+    assert [phase.until for phase in load_mix(ours.data.mix).phases] == [0.7, 0.9, 1]
+    assert (found.fp4_share("paper_depth"), found.fp4_share("gap_by_width")) == near((0.83, 0.67))
+
+
+def test_at_the_papers_depth_the_gap_is_smaller_and_the_mirrored_placement_gains_nothing(found):
+    for arm, baseline, expected in (
+        ("nvfp4", "fp8", (-0.90, -1.12, -0.67)),
+        ("mirrored", "nvfp4", (-0.06, -0.20, 0.08)),
+    ):
+        gaps = found.gaps("paper_depth", arm, baseline)
+        assert (fmean(gaps), *stats.ttest_1samp(gaps, 0).confidence_interval()) == near(expected)
+    assert found.claim("paper_depth", 2).size == "smaller"
+
+
+def test_the_readmes_figure_has_all_its_rows_and_says_how_small_the_models_are(generated):
+    figure = generated.figures["figures/findings.svg"]
+    assert "88.5k to 1.61M parameters" in figure.title
+    assert [round(fmean(each.values), 1) for each in figure.effects] == [
+        -0.9,
+        -1.4,
+        -2.5,
+        -1.9,
+        -4.3,
+        -3.1,
+        2.2,
+        -0.1,
+    ]
 
 
 def test_validating_in_bf16_narrows_the_gap(found):
