@@ -27,6 +27,7 @@ Seeds = Mapping[int, Result]
 AT_CHANCE = "the baseline is at chance"
 LOSS_WINDOW = 0.03
 """Training loss is a mean over this share of the schedule."""
+UNITS: dict[Metric, str] = {"val_loss": "%", "loss": "%", "nats": " nats", "accuracy": " points"}
 NOISE = {"%": 0.3, " nats": 0.01, " points": 0.0}
 """By unit, the uncertainty of a published value, and so the smallest effect that matters.
 
@@ -156,7 +157,7 @@ class Claim(Contrast):
 
     @property
     def unit(self) -> str:
-        return {"nats": " nats", "accuracy": " points"}.get(self.metric, "%")
+        return UNITS[self.metric]
 
     @property
     def gaps(self) -> tuple[Contrast, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from repro.studies.claims import Claim, Contrast, Metric, Seeds, contrast, runs_by_seed
+from repro.studies.claims import UNITS, Claim, Contrast, Metric, Seeds, contrast, runs_by_seed
 from repro.studies.definition import Study
 from repro.studies.figures.drawing import COLOURS, MUTED, Band, Effect, Panel, StudyFigure
 from repro.studies.stored import Result
@@ -60,8 +60,11 @@ def baseline_of(claim: Claim, study: Study) -> str:
 
 
 def _words(gap: Contrast, study: Study) -> str:
-    at = f" at {100 * gap.at:g}%" if gap.at else ""
-    return f'"{study.arms[gap.arm].label}" to "{study.arms[gap.against].label}"{at}'
+    return f'"{study.arms[gap.arm].label}" to "{study.arms[gap.against].label}"{_when(gap)}'
+
+
+def _when(gap: Contrast) -> str:
+    return f" at {100 * gap.at:g}%" if gap.at else ""
 
 
 def effect_of(claim: Claim, arms: Mapping[str, Seeds], end: float) -> tuple[list[float], int]:
@@ -141,8 +144,7 @@ class _Plot:
                 paper = [(round(100 * at, 4), value) for at, value in published.items()]
                 bands.append(Band(self._label(name), self._colour(name), points, paper))
                 drawn.append(name)
-        unit = "nats" if metric == "nats" else "%"
-        title = f"Difference in {MEASURES[metric]}, {unit}\nBaseline: {self._label(against)}"
+        title = f"Difference in {MEASURES[metric]}, {UNITS[metric].strip()}\nBaseline: {self._label(against)}"
         return Panel(title, False, bands, self._marks(drawn, _share))
 
     def accuracies(self) -> list[Panel]:
@@ -171,8 +173,8 @@ class _Plot:
         ]
 
     def effect(self, claim: Claim) -> Effect:
-        at = f" at {100 * claim.at:g}%" if claim.at else ""
-        tested = f"The gap of {_words(claim, self.study)}" if claim.minus else self._label(claim.arm) + at
+        arm = self._label(claim.arm) + _when(claim)
+        tested = f"The gap of {_words(claim, self.study)}" if claim.minus else arm
         measure = claim.task or MEASURES[claim.metric]
         return Effect(
             claim.says or self._label(claim.arm),
